@@ -1,0 +1,1 @@
+"""What steers the stock Trainer: arguments, callbacks, checkpoints and the rehearsal."""
