@@ -30,9 +30,7 @@ def fact(label: str, text: str) -> None:
 
 
 def complain(label: str, text: str) -> None:
-    errors.print(
-        Text.assemble((f"{label}: ", "bold red" if label == "error" else "bold yellow"), printable(text))
-    )
+    errors.print(Text.assemble((f"{label}: ", "bold red" if label == "error" else "bold yellow"), printable(text)))
 
 
 @contextmanager

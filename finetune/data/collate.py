@@ -119,7 +119,5 @@ def place_step(data: EncodedSet, examples: np.ndarray, layout: Layout) -> list[P
         ):
             row, start = divmod(int(segment[0]), width)
             item = places[int(owner)]
-            placed.append(
-                Placed(part.source, part.part, input_ids, labels, item, number, (rows, width), row, start)
-            )
+            placed.append(Placed(part.source, part.part, input_ids, labels, item, number, (rows, width), row, start))
     return sorted(placed, key=lambda each: (each.batch_item, each.part))

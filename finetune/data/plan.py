@@ -57,9 +57,7 @@ def make_plan(settings: Settings, examples: int) -> Plan:
     steps = settings.max_steps or _ceil((settings.epochs or DEFAULT_EPOCHS) * per_epoch)
     warmup = int(settings.warmup) if settings.warmup >= 1 else _ceil(settings.warmup * steps)
     # Warm-up starts from a rate of 0, so a run that is all warm-up would learn little or nothing.
-    return Plan(
-        examples, settings.batch_size, settings.seed, steps, min(warmup, steps // 2), settings.eval_steps
-    )
+    return Plan(examples, settings.batch_size, settings.seed, steps, min(warmup, steps // 2), settings.eval_steps)
 
 
 def _ceil(value: float) -> int:
