@@ -1,0 +1,119 @@
+"""Problems that were noticed row by row, while the data was read and tokenized."""
+
+from finetune.checks.finding import ROWS_KEPT, Problem, check, counted, row
+from finetune.job import Job
+
+
+def _flagged(job: Job, name: str, one: str, many: str, fix: str, chosen: bool = False) -> Problem | None:
+    flagged = job.data.flags.get(name)
+    if not flagged:
+        return None
+    rows = [
+        row(flag.source, flag.detail or (f"{flag.tokens:,} tokens" if flag.tokens else ""))
+        for flag in flagged.first[:ROWS_KEPT]
+    ]
+    return Problem(flagged.count, counted(flagged.count, one, many), fix, rows, chosen)
+
+
+def _unusable(job: Job, name: str, one: str, many: str, fix: str) -> Problem | None:
+    """These rows are never trained on. What the user decides is whether to go on without them."""
+    if job.settings.skip_bad_rows or name in job.settings.allow:
+        return _flagged(job, name, f"{one}, and is left out", f"{many}, and are left out", fix, chosen=True)
+    return _flagged(job, name, one, many, f"{fix}; --skip-bad-rows leaves them out")
+
+
+def _length_that_fits(job: Job, name: str) -> str:
+    longest, context = job.data.flags[name].most_tokens, getattr(job, "context", None)
+    if context is not None and longest > context:
+        return f"shorten them: the longest has {longest:,} tokens, and the model's context is {context:,}"
+    rounded = -(-longest // 64) * 64
+    return f"--max-length {min(rounded, context or rounded)} keeps them whole"
+
+
+@check("error")
+def bad_row(job: Job) -> Problem | None:
+    """A row cannot be read as an example: broken JSON, a missing column, a null answer, an unknown role, a
+    conversation with no assistant turn, or a row over a size limit. A note with `--skip-bad-rows`."""
+    return _unusable(job, "bad-row", "row cannot be used", "rows cannot be used", "mend these rows")
+
+
+@check("error")
+def template_error(job: Job) -> Problem | None:
+    """The chat template raises an error on a conversation, or renders no turn that can be trained. Many templates
+    insist that user and assistant turns alternate. A note with `--skip-bad-rows`."""
+    what = "refused by the chat template"
+    fix = "mend these rows, or give another template with --chat-template FILE"
+    return _unusable(job, "template-error", f"row is {what}", f"rows are {what}", fix)
+
+
+@check("error")
+def dropped_by_template(job: Job) -> Problem | None:
+    """The chat template leaves out some of a row's text, such as its system message, reasoning or tools, so the
+    model would never see it. A note with `--skip-bad-rows`."""
+    what = "text that the chat template drops"
+    fix = "use a model or a --chat-template FILE that renders it, or take it out of the data"
+    return _unusable(job, "dropped-by-template", f"row has {what}", f"rows have {what}", fix)
+
+
+@check("error")
+def lost_text(job: Job) -> Problem | None:
+    """The tokenizer drops characters, or turns them into its unknown token. A note with `--skip-bad-rows`."""
+    what = "text that the tokenizer cannot represent"
+    fix = "use a model whose tokenizer covers this text, or replace those characters"
+    return _unusable(job, "lost-text", f"row has {what}", f"rows have {what}", fix)
+
+
+@check("error")
+def nothing_to_train(job: Job) -> Problem | None:
+    """An example has no trained token, as when `--overflow truncate` cuts off its whole answer. A note with
+    `--skip-bad-rows`."""
+    fix = "raise --max-length" if job.settings.overflow == "truncate" else "give them text to learn"
+    return _unusable(job, "nothing-to-train", "row has no token to train on", "rows have no token to train on", fix)
+
+
+@check("error")
+def too_long(job: Job) -> Problem | None:
+    """An example has more tokens than `--max-length`, and cutting it would lose its answer. The fix names the
+    length that fits. A note with `--overflow drop`."""
+    if "too-long" not in job.data.flags:
+        return None
+    what, fix = f"longer than --max-length {job.data.format.max_length}", _length_that_fits(job, "too-long")
+    if job.settings.overflow == "drop" or "too-long" in job.settings.allow:
+        one, many = f"example is {what}, and is left out", f"examples are {what}, and are left out"
+        return _flagged(job, "too-long", one, many, fix, chosen=True)
+    one, many = f"example is {what} and would lose its end", f"examples are {what} and would lose their ends"
+    return _flagged(job, "too-long", one, many, f"{fix}; --overflow drop leaves them out")
+
+
+@check("note")
+def truncated(job: Job) -> Problem | None:
+    """`--overflow truncate` cut the end off an example. No stop token is added at the cut."""
+    if "truncated" not in job.data.flags:
+        return None
+    what = f"cut at --max-length {job.data.format.max_length}"
+    return _flagged(job, "truncated", f"example is {what}", f"examples are {what}", _length_that_fits(job, "truncated"))
+
+
+@check("warning")
+def normalised_text(job: Job) -> Problem | None:
+    """The tokenizer rewrites the text (its Unicode form, case or spaces), so the model learns the rewritten form."""
+    what = "text that the tokenizer rewrites"
+    fix = "if the difference matters, use a model with another tokenizer"
+    return _flagged(job, "normalised-text", f"row has {what}", f"rows have {what}", fix)
+
+
+@check("warning")
+def prompt_ends_in_space(job: Job) -> Problem | None:
+    """A prompt outside a chat template ends in a space. Most tokenizers join a space to the word after it, so the
+    answer starts with a token that the model has seldom seen there."""
+    what = "in a space, which belongs to the answer's first token"
+    fix = "move the space from the end of the prompt to the start of the completion"
+    return _flagged(job, "prompt-ends-in-space", f"prompt ends {what}", f"prompts end {what}", fix)
+
+
+@check("warning")
+def control_token(job: Job) -> Problem | None:
+    """The text spells out one of this tokenizer's control tokens, such as `<|im_end|>` inside a message."""
+    what = "the text of a control token"
+    fix = "take it out of the text: the tokens that start and end an example are added for you"
+    return _flagged(job, "control-token", f"row holds {what}", f"rows hold {what}", fix)
