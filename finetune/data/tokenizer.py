@@ -7,6 +7,8 @@ from pathlib import Path
 import xxhash
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from finetune.data.dialect import turn_tags
+from finetune.data.template import Template
 from finetune.errors import InputError, first_line
 from finetune.settings import Settings
 
@@ -29,7 +31,7 @@ def load_tokenizer(location: str, revision: str | None, settings: Settings) -> P
         raise _no_tokenizer(location, "it has no vocabulary")
     _set_eos(tokenizer, settings.eos_token, location)
     if settings.chat_template is not None:
-        tokenizer.chat_template = _read_template(Path(settings.chat_template))
+        _set_template(tokenizer, _read_template(Path(settings.chat_template)))
     return tokenizer
 
 
@@ -74,6 +76,15 @@ def _set_eos(tokenizer: PreTrainedTokenizerBase, token: str | None, location: st
             f"--eos-token {token} is not a token of {location}",
             f"use one that it has, such as {choices}" if choices else "use one that it has",
         )
+
+
+def _set_template(tokenizer: PreTrainedTokenizerBase, source: str) -> None:
+    """Also adds the template's turn tokens, except those that the model's own template taught it as plain text."""
+    own, tokenizer.chat_template = str(tokenizer.chat_template), source
+    known = tokenizer.added_tokens_encoder
+    missing = [tag for tag in turn_tags(Template(tokenizer, {})) if tag not in known and tag not in own]
+    tokenizer.add_tokens(missing, special_tokens=True)
+    tokenizer.added_for_template = missing  # for the format's notes; it is not saved
 
 
 def _read_template(path: Path) -> str:
