@@ -1,5 +1,6 @@
 """What every file format becomes before it is tokenized, and what can be wrong with it."""
 
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,6 +29,29 @@ class Example:
     bare: bool = False
     messages: tuple[dict[str, Any], ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
+
+    def content(self) -> str:
+        """All that the row holds, in one string: equal for equal rows, wherever they come from."""
+        if self.shape == "chat":
+            return json.dumps([self.messages, self.tools], ensure_ascii=False, default=str)
+        return self.text or "\0".join((self.system, self.prompt, self.reasoning, self.completion))
+
+    def context_and_answers(self) -> tuple[str, list[str]]:
+        """The text that is not a trained reply, and the replies."""
+        if self.shape == "text":
+            return "", [self.text]
+        if self.shape == "pair":
+            return f"{self.system}\n{self.prompt}" if self.system else self.prompt, [self.completion]
+        context, answers = [], []
+        for message in self.messages:
+            if message["role"] != "assistant" or message.get("weight") == 0:
+                context.append(message["content"])
+            elif "tool_calls" in message:
+                calls = [call["function"] for call in message["tool_calls"]]
+                answers.append(message["content"] + json.dumps(calls, ensure_ascii=False, default=str))
+            else:
+                answers.append(message["content"])
+        return "\n".join(context), answers
 
 
 @dataclass(frozen=True, slots=True)

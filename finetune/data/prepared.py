@@ -48,3 +48,12 @@ class Prepared:
     format: Format
     flags: dict[str, Flagged]
     cache: Path  # a folder of this preparation alone, where work derived from it may be kept
+
+
+@dataclass(frozen=True)
+class PreparedInput:
+    """One input on its own, for scoring a model."""
+
+    examples: EncodedSet
+    input: Input
+    flags: dict[str, Flagged]

@@ -1,0 +1,95 @@
+"""One row of columns becomes an Example, or a BadRow that says why not."""
+
+from typing import Any
+
+from finetune.data.columns import Columns, Template
+from finetune.data.example import Example
+from finetune.data.json_values import as_typed
+from finetune.data.messages import REASONING_KEYS, Message, as_list, conversation, read_messages, read_tools
+from finetune.data.rows import BadRow, is_blank
+
+
+def normalise(source: str, row: dict[str, Any], columns: Columns) -> Example:
+    """`row` has plain names as its keys."""
+    for name in columns.needed:
+        if name not in row:
+            raise BadRow(f"the column {name} is missing")
+    extras = {name: row[name] for name in columns.optional if not _is_absent(row.get(name))}
+    system = _cell(extras, "system") if "system" in extras else ""
+    tools = read_tools(extras.get("tools", extras.get("functions"))) if extras else ()
+    if columns.completion is None:
+        messages = read_messages(row[columns.needed[0]], columns.needed[0])
+    elif columns.prompt is None:
+        return Example(source, "text", text=_filled(columns.completion, row))
+    elif _holds_messages(row, columns.prompt):
+        messages = _prompt_and_reply(row, columns.prompt, columns.completion)
+    else:
+        # Alpaca's input is the material that its instruction is about.
+        material = [_cell(extras, name) for name in ("input", "context") if name in extras]
+        prompt = "\n\n".join([_filled(columns.prompt, row), *material])
+        completion = _filled(columns.completion, row)
+        reasoning = _reasoning(row, extras, columns.reasoning)
+        if not tools and "history" not in extras:
+            bare = not columns.prompt.typed_by_user and columns.needed[:2] != ("prompt", "completion")
+            return Example(source, "pair", "", prompt, completion, reasoning, system, bare)
+        reply = {"role": "assistant", "content": completion} | ({"reasoning": reasoning} if reasoning else {})
+        messages = [*_history(extras.get("history")), {"role": "user", "content": prompt}, reply]
+    return Example(source, "chat", messages=conversation(messages, system), tools=tools)
+
+
+def _is_null(value: Any) -> bool:
+    return value is None or value != value  # pandas writes a missing value as NaN
+
+
+def _is_absent(value: Any) -> bool:
+    return is_blank(value) or _is_null(value) or value in ([], "[]")
+
+
+def _cell(row: dict[str, Any], name: str, nested: bool = False) -> str:
+    value = row[name]
+    if isinstance(value, str):
+        return value
+    if _is_null(value):
+        raise BadRow(f"{name} is null")
+    if isinstance(value, list | dict) and not nested:
+        kind = "a list" if isinstance(value, list) else "an object"
+        raise BadRow(f"{name} is {kind}, not text; {{{name}}} in --prompt or --completion writes it as JSON")
+    return as_typed(value)
+
+
+def _filled(template: Template, row: dict[str, Any]) -> str:
+    pieces = list(template.pieces)
+    pieces[1::2] = cells = [_cell(row, name, template.typed_by_user) for name in template.columns]
+    if cells and all(map(is_blank, cells)):
+        raise BadRow(f"{template.columns[0]} is empty")
+    return "".join(pieces)
+
+
+def _reasoning(row: dict[str, Any], extras: dict[str, Any], template: Template | None) -> str:
+    if template is None:
+        return "\n".join(dict.fromkeys(_cell(extras, name) for name in REASONING_KEYS if name in extras))
+    absent = template.columns and all(_is_absent(row[name]) for name in template.columns)
+    return "" if absent else _filled(template, row)
+
+
+def _holds_messages(row: dict[str, Any], template: Template) -> bool:
+    value = None if template.typed_by_user else row[template.columns[0]]
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _prompt_and_reply(row: dict[str, Any], prompt: Template, completion: Template) -> list[Message]:
+    """A prompt that is itself a conversation. Its own assistant turns are context, and are not trained."""
+    asked = read_messages(row[prompt.columns[0]], prompt.columns[0])
+    context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in asked]
+    if _holds_messages(row, completion):
+        return context + read_messages(row[completion.columns[0]], completion.columns[0])
+    return [*context, {"role": "assistant", "content": _filled(completion, row)}]
+
+
+def _history(value: Any) -> list[Message]:
+    """Alpaca's earlier turns: [[question, answer], ...]."""
+    turns = as_list(value, "history")
+    if all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        roles = ("user", "assistant")
+        turns = [{"role": role, "content": text} for turn in turns for role, text in zip(roles, turn, strict=True)]
+    return read_messages(turns, "history")
