@@ -2,7 +2,7 @@
 
 from difflib import get_close_matches
 
-from finetune.checks import flagged
+from finetune.checks import answers, cache, flagged, repeats, schedule, text
 from finetune.checks.finding import Check, Finding
 from finetune.errors import InputError
 from finetune.job import Job
@@ -10,7 +10,12 @@ from finetune.settings import Settings
 
 __all__ = ["CHECKS", "Finding", "enforce", "refuse_unknown_checks", "run_checks"]
 
-CHECKS = {each.name: each for module in (flagged,) for each in vars(module).values() if isinstance(each, Check)}
+CHECKS = {
+    each.name: each
+    for module in (flagged, text, repeats, answers, schedule)
+    for each in vars(module).values()
+    if isinstance(each, Check)
+}
 _LEVELS = ["error", "warning", "note"]
 
 
@@ -25,12 +30,15 @@ def refuse_unknown_checks(settings: Settings) -> None:
 def run_checks(job: Job) -> list[Finding]:
     """Every finding, the gravest first. One that the user has chosen or allowed is a note."""
     refuse_unknown_checks(job.settings)
-    findings = []
-    for check in CHECKS.values():
-        if problem := check.detect(job):
-            level = "note" if problem.chosen or check.name in job.settings.allow else check.level
-            findings.append(Finding(check.name, level, problem.count, problem.message, problem.fix, problem.rows))
-    return sorted(findings, key=lambda each: _LEVELS.index(each.level))
+    problems = cache.detect(job, [check for check in CHECKS.values() if check.cached])
+    findings: dict[str, Finding] = {}
+    for name, check in CHECKS.items():
+        problem = problems[name] if check.cached else check.detect(job)
+        cause = findings.get(check.symptom_of or "")
+        if problem and not (cause and cause.level == "warning"):
+            level = "note" if problem.chosen or name in job.settings.allow else check.level
+            findings[name] = Finding(name, level, problem.count, problem.message, problem.fix, problem.rows)
+    return sorted(findings.values(), key=lambda each: _LEVELS.index(each.level))
 
 
 def enforce(findings: list[Finding], settings: Settings) -> None:

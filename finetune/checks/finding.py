@@ -57,18 +57,26 @@ class Finding:
         return f"{self.message} [{self.name}]" + (f"\n  {separator.join(shown)}" if shown else "")
 
 
+Detector = Callable[[Job], Problem | None]
+
+
 @dataclass(frozen=True)
 class Check:
     name: str
     level: Level
     doc: str
-    detect: Callable[[Job], Problem | None]
+    detect: Detector
     cached: bool  # it reads all the data, and nothing that can change while the prepared data stays the same
+    symptom_of: str | None  # while that check warns, this one would only repeat it
 
 
-def check(level: Level, cached: bool = False) -> Callable[[Callable[[Job], Problem | None]], Check]:
+def check(level: Level, cached: bool = False, symptom_of: str | None = None) -> Callable[[Detector], Check]:
     """Make a check of a detector. The function's name is the check's, and its docstring is the manual's entry."""
-    return lambda detect: Check(detect.__name__.replace("_", "-"), level, inspect.getdoc(detect) or "", detect, cached)
+
+    def make(detect: Detector) -> Check:
+        return Check(detect.__name__.replace("_", "-"), level, inspect.getdoc(detect) or "", detect, cached, symptom_of)
+
+    return make
 
 
 def row(source: str, detail: str = "") -> Row:

@@ -23,11 +23,10 @@ def _unusable(job: Job, name: str, one: str, many: str, fix: str) -> Problem | N
 
 
 def _length_that_fits(job: Job, name: str) -> str:
-    longest, context = job.data.flags[name].most_tokens, getattr(job, "context", None)
-    if context is not None and longest > context:
-        return f"shorten them: the longest has {longest:,} tokens, and the model's context is {context:,}"
-    rounded = -(-longest // 64) * 64
-    return f"--max-length {min(rounded, context or rounded)} keeps them whole"
+    longest, context = job.data.flags[name].most_tokens, job.tokenizer.model_max_length
+    if job.data.format.max_length <= context < longest:
+        return f"shorten them, as the longest has {longest:,} tokens and the model takes {context:,}"
+    return f"--max-length {longest} keeps them whole"
 
 
 @check("error")
@@ -51,7 +50,7 @@ def dropped_by_template(job: Job) -> Problem | None:
     """The chat template leaves out some of a row's text, such as its system message, reasoning or tools, so the
     model would never see it. A note with `--skip-bad-rows`."""
     what = "text that the chat template drops"
-    fix = "use a model or a --chat-template FILE that renders it, or take it out of the data"
+    fix = "use a model or --chat-template that renders it"
     return _unusable(job, "dropped-by-template", f"row has {what}", f"rows have {what}", fix)
 
 
@@ -81,7 +80,8 @@ def too_long(job: Job) -> Problem | None:
     if job.settings.overflow == "drop" or "too-long" in job.settings.allow:
         one, many = f"example is {what}, and is left out", f"examples are {what}, and are left out"
         return _flagged(job, "too-long", one, many, fix, chosen=True)
-    one, many = f"example is {what} and would lose its end", f"examples are {what} and would lose their ends"
+    loss = "end" if job.data.format.kind == "text" else "answer"
+    one, many = f"example is {what} and would lose its {loss}", f"examples are {what} and would lose their {loss}s"
     return _flagged(job, "too-long", one, many, f"{fix}; --overflow drop leaves them out")
 
 
