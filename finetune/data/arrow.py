@@ -1,7 +1,8 @@
 """Data that comes with typed columns: Parquet files, Hub data sets and Datasets."""
 
 import dataclasses
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ from finetune.settings import Settings
 VALIDATION_SPLITS = ("validation", "valid", "dev", "test")
 
 
-def exactly(path: Path) -> DataFilesList:
-    """A path that `datasets` takes as it is, where it would take a string for a glob pattern."""
+def stream(loader: Callable[..., IterableDataset], path: Path, **options: Any) -> IterableDataset:
+    """A file through one of the loaders of `datasets`. Its cache, which trusts modification times, plays no part."""
     if "::" in str(path.absolute()):
         raise InputError(f"{path} has :: in its path, which `datasets` reads as a chain of URLs", "rename it")
-    return DataFilesList([str(path.absolute())], origin_metadata=[()])
+    files = DataFilesList([str(path.absolute())], origin_metadata=[()])  # a plain string would be a glob pattern
+    with tempfile.TemporaryDirectory() as locks:  # the loader leaves a lock file behind for each file
+        return loader(files, cache_dir=locks, **options)
 
 
 def from_hub(name: str, settings: Settings, role: str) -> tuple[str, Dataset]:
@@ -77,7 +80,7 @@ def content_hash(dataset: Dataset) -> str:
 def read_parquet(path: Path) -> Iterator[Row]:
     with _readable(path):
         if parquet_rows(path):
-            yield from read_dataset(IterableDataset.from_parquet(exactly(path), batch_size=1000))
+            yield from read_dataset(stream(IterableDataset.from_parquet, path, batch_size=1000))
 
 
 def read_dataset(dataset: Dataset | IterableDataset) -> Iterator[Row]:

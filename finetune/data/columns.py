@@ -88,7 +88,7 @@ def match_columns(names: Iterable[str], settings: Settings) -> Columns | None:
         answers = next((name for _, name in PAIRS if name in present and name not in prompt.columns), None)
     if completion and not asks:
         asks = next((name for name, _ in PAIRS if name in present and name not in completion.columns), None)
-    if completion and not prompt and (asks in completion.columns or settings.prompt == ""):
+    if settings.prompt == "" or (completion and asks in completion.columns):
         asks = None
     optional: tuple[str, ...] = ("system", "tools", "history")
     if asks and not prompt:
@@ -135,8 +135,8 @@ def unknown_columns(where: str, row: dict[str, Any], settings: Settings) -> Inpu
     else:
         first, last = (names[0], names[-1]) if len(names) > 1 and len(listed) < 60 else ("A", "B")
         fix = (
-            f"say how to use them, as in --prompt '{{{first}}}\\n' --completion '{{{last}}}', or --completion alone for "
-            "plain text; or name them text, prompt and completion, question and answer, or messages"
+            f"say how to use them, as in --prompt '{{{first}}}\\n' --completion '{{{last}}}', or --completion alone "
+            "for plain text; or name them text, prompt and completion, question and answer, or messages"
         )
     return InputError(f"the columns at {where} fit no known shape: {listed}", fix)
 

@@ -25,7 +25,7 @@ def hold_out(rows: np.ndarray, examples: np.ndarray, seed: int) -> np.ndarray:
     if held.all():
         raise InputError(
             "the training data has only one distinct example, so none can be held out for validation",
-            "add more examples, or give --valid; it may be the same file, to check that the model can learn it by heart",
+            "add more examples, or give --valid; it may be the same file, to see the model learn it by heart",
         )
     return held
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from finetune.data.json_values import decode_at, parse_json
+from finetune.data.json_values import cause_of, decode_at, parse_json
 from finetune.data.lines import BOM, decoding, open_text, read_lines
 from finetune.data.rows import BLANK, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, is_blank
 from finetune.data.sources import File
@@ -19,6 +19,11 @@ _NOT_SPACE = re.compile(rf"[^\s{BOM}]")
 def read_json(file: File, settings: Settings) -> Iterator[Row]:
     with decoding(file, settings) as encoding, open_text(file, encoding) as text:
         scanner = _Scanner(text, file.label)
+        if scanner.peek() in ("`", "/", "#"):
+            raise InputError(
+                f"{file.label}:{scanner.line} is a comment or a Markdown fence, which JSON does not allow",
+                "remove such lines",
+            )
         if settings.field is not None and file.kind == "json":
             yield from scanner.field(settings.field)
         elif scanner.peek() == "[" or scanner.at_object_of_several_lines(file):
@@ -105,7 +110,7 @@ class _Scanner:
             value, end = self._decode()
         except json.JSONDecodeError as error:
             line = self.line + self.text.count("\n", self.at, error.pos)
-            raise self._broken(error.msg.removesuffix(" at"), line) from None
+            raise self._broken(cause_of(error), line) from None
         except BadRow as error:
             raise InputError(
                 f"{self.label}:{self.line}: {error}", "mend that row; if it holds all the rows, name their key: --field"

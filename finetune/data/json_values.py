@@ -59,12 +59,19 @@ def parse_json(text: str, what: str) -> Any:
     try:
         value, end = decode_at(text, len(text) - len(text.lstrip()))
     except json.JSONDecodeError as error:
-        raise BadRow(f"{what} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.pos + 1}") from None
+        raise BadRow(f"{what} is not valid JSON: {cause_of(error)} at column {error.pos + 1}") from None
     if isinstance(value, BadRow):
         raise value
     if text[end:].strip() not in ("", ","):
         raise BadRow(f"{what} is not valid JSON: more follows the value, at column {end + 1}")
     return value
+
+
+def cause_of(error: json.JSONDecodeError) -> str:
+    found = error.doc[error.pos : error.pos + 1]
+    if found in ("}", "]") and error.doc[max(error.pos - 200, 0) : error.pos].rstrip().endswith(","):
+        return f"a comma stands before {found}"
+    return error.msg.removesuffix(" at") if found else "it ends too soon"
 
 
 def _too_deep(value: Any) -> bool:

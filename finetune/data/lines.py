@@ -1,7 +1,7 @@
 """Files as numbered lines, and .txt files as examples.
 
-Lines come from the text loader of `datasets`, streamed, so that its cache, which trusts modification times, plays no
-part. Its JSON and CSV loaders rewrite values and lose the line, so those formats are parsed from these lines too.
+Lines come from the text loader of `datasets`, whose JSON and CSV loaders rewrite values and lose the line. So those
+formats are parsed from these lines too.
 """
 
 import io
@@ -13,7 +13,7 @@ from typing import TextIO
 
 from datasets import IterableDataset
 
-from finetune.data.arrow import exactly
+from finetune.data.arrow import stream
 from finetune.data.escapes import not_a_newline, unescape
 from finetune.data.rows import BLANK, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, is_blank
 from finetune.data.sources import File, open_bytes
@@ -27,8 +27,8 @@ _ENCODING_FIX = "save it as UTF-8, or name its encoding, such as --encoding cp12
 def read_lines(file: File, settings: Settings) -> Iterator[str]:
     """Without their ends. Only LF, CRLF and CR end a line."""
     with decoding(file, settings) as encoding:
-        stream = IterableDataset.from_text(exactly(Path(file.content)), encoding=encoding, chunksize=1 << 20)
-        for batch in stream.with_format("arrow").iter(1000):
+        text = stream(IterableDataset.from_text, Path(file.content), encoding=encoding, chunksize=1 << 20)
+        for batch in text.with_format("arrow").iter(1000):
             for line in batch["text"].to_pylist():
                 # Files that were joined together have a BOM at the start of each.
                 yield line.removeprefix(BOM)
@@ -48,7 +48,7 @@ def decoding(file: File, settings: Settings) -> Iterator[str]:
         raise InputError(f"--encoding {encoding} is not a text encoding", _ENCODING_FIX) from None
     try:
         with start:
-            if "\0" in start.read(200):
+            if "\0" in start.read(2):
                 raise InputError(f"{file.label} is not {encoding} text: it holds NUL characters", _ENCODING_FIX)
         yield encoding
     except UnicodeError as error:

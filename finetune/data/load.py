@@ -27,7 +27,8 @@ class Reading:
     def __init__(self, source: Source, settings: Settings) -> None:
         self.source, self.settings = source, settings
         self.position = 0  # out of the sum of the files' sizes
-        self.shapes: dict[Shape, str] = {}  # each with the first row that had it
+        self.characters = 0  # in the examples so far
+        self.shapes: set[Shape] = set()  # of the files' columns
         self._descriptions: dict[str, None] = {}
         self._extras: dict[str, bool] = {}  # the other columns, and whether they are used
 
@@ -64,6 +65,7 @@ class Reading:
                         break
                     continue
                 self._descriptions[columns.description] = None
+                self.shapes.add(columns.shape)
                 yield from (self._example(*each, file, columns) for each in unknown)
             yield self._example(source, value, file, columns)
         if unknown and columns is None:
@@ -82,10 +84,9 @@ class Reading:
                 self._descriptions[f"text {self.settings.sample_by}s" if file.kind == "text" else "strings"] = None
             else:
                 raise value if isinstance(value, BadRow) else BadRow("the row is not an object with columns")
-            _check_text(example)
+            self.characters += _checked_size(example)
         except BadRow as error:
             return Flag("bad-row", source, str(error).encode(errors="backslashreplace").decode())
-        self.shapes.setdefault(example.shape, source)
         return example
 
     def _named(self, row: dict[str, Any], columns: Columns) -> dict[str, Any]:
@@ -105,7 +106,7 @@ def _plain_names(
     return names, {name: name in optional for name in names if name not in needed}
 
 
-def _check_text(example: Example) -> None:
+def _checked_size(example: Example) -> int:
     content = example.content()
     if len(content) > MAX_ROW_CHARACTERS:
         raise BadRow(TOO_LARGE)
@@ -113,6 +114,7 @@ def _check_text(example: Example) -> None:
         content.encode()
     except UnicodeEncodeError as error:
         raise BadRow(f"{content[error.start]} is half of a character: the text was cut inside an emoji") from None
+    return len(content)
 
 
 def _rows(file: File, settings: Settings) -> Iterator[Row]:

@@ -74,7 +74,9 @@ def _message(raw: Any) -> Message:
     if content is None:
         raise BadRow("its content is missing or null")
     if role != "tool":
-        return {"role": role, "content": _text(content)}
+        if is_blank(text := _text(content)) and role == "user":
+            raise BadRow("the user's message is empty")
+        return {"role": role, "content": text}
     is_data = isinstance(content, dict) or (isinstance(content, list) and not (content and all(map(_is_text, content))))
     names = {key: as_typed(raw[key]) for key in ("name", "tool_call_id") if key in raw}
     return {"role": role, "content": as_typed(content) if is_data else _text(content), **names}

@@ -19,14 +19,15 @@ def normalise(source: str, row: dict[str, Any], columns: Columns) -> Example:
     tools = read_tools(extras.get("tools", extras.get("functions"))) if extras else ()
     if columns.completion is None:
         messages = read_messages(row[columns.needed[0]], columns.needed[0])
+    elif _holds_messages(row, columns.prompt) or _holds_messages(row, columns.completion):
+        messages = _prompt_and_reply(row, columns.prompt, columns.completion)
     elif columns.prompt is None:
         return Example(source, "text", text=_filled(columns.completion, row))
-    elif _holds_messages(row, columns.prompt):
-        messages = _prompt_and_reply(row, columns.prompt, columns.completion)
     else:
-        # Alpaca's input is the material that its instruction is about.
+        # Alpaca's input is the material that its instruction is about, and may stand without one.
         material = [_cell(extras, name) for name in ("input", "context") if name in extras]
-        prompt = "\n\n".join([_filled(columns.prompt, row), *material])
+        alone = material and is_blank(row[columns.needed[0]])
+        prompt = "\n\n".join(material if alone else [_filled(columns.prompt, row), *material])
         completion = _filled(columns.completion, row)
         reasoning = _reasoning(row, extras, columns.reasoning)
         if not tools and "history" not in extras:
@@ -72,18 +73,24 @@ def _reasoning(row: dict[str, Any], extras: dict[str, Any], template: Template |
     return "" if absent else _filled(template, row)
 
 
-def _holds_messages(row: dict[str, Any], template: Template) -> bool:
-    value = None if template.typed_by_user else row[template.columns[0]]
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+def _holds_messages(row: dict[str, Any], template: Template | None) -> bool:
+    value = row[template.pieces[1]] if template and template.pieces[::2] == ("", "") else None
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and ("role" in first or {"from", "value"} <= first.keys())
 
 
-def _prompt_and_reply(row: dict[str, Any], prompt: Template, completion: Template) -> list[Message]:
-    """A prompt that is itself a conversation. Its own assistant turns are context, and are not trained."""
-    asked = read_messages(row[prompt.columns[0]], prompt.columns[0])
-    context = [each | {"weight": 0} if each["role"] == "assistant" else each for each in asked]
-    if _holds_messages(row, completion):
-        return context + read_messages(row[completion.columns[0]], completion.columns[0])
-    return [*context, {"role": "assistant", "content": _filled(completion, row)}]
+def _prompt_and_reply(row: dict[str, Any], prompt: Template | None, completion: Template) -> list[Message]:
+    """A prompt or a completion that is itself a conversation. Assistant turns in the prompt are not trained."""
+
+    def messages(template: Template, role: str) -> list[Message]:
+        if _holds_messages(row, template):
+            return read_messages(row[template.columns[0]], template.columns[0])
+        return [{"role": role, "content": _filled(template, row)}]
+
+    asked, replies = messages(prompt, "user") if prompt else [], messages(completion, "assistant")
+    if replies[: len(asked)] == asked:  # preference data repeats the prompt in each of its conversations
+        replies = replies[len(asked) :]
+    return [each | {"weight": 0} if each["role"] == "assistant" else each for each in asked] + replies
 
 
 def _history(value: Any) -> list[Message]:

@@ -31,6 +31,8 @@ KINDS: dict[str, Kind] = {
 # A line is read whole before it can be measured, so a far longer one than any row stops the whole file.
 MAX_LINE_BYTES = 100_000_000
 _HUB_NAME = re.compile(r"\w[\w-]*/\w[\w.-]*")
+_USUAL_FOLDER = re.compile(r"(my|raw|train|training)?[_-]?(data|datasets?|corpus|files|inputs?|texts?)", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\.\w+", re.IGNORECASE)
 _FOR_TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _NOT_FOR_TRAINING = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
 
@@ -94,7 +96,7 @@ def find_source(data: Data, settings: Settings, role: str, other: "Data | None" 
     labels = _labels(paths, others)
     name = ", ".join(f"{path.as_posix()}/" if path.is_dir() else path.as_posix() for path in named[:3])
     if paths != named or len(named) > 3:
-        left = f"; {ignored:,} of other types ignored" if ignored else ""
+        left = f"; {plural(ignored, 'other')} ignored" if ignored else ""
         name += f"{', ...' if len(named) > 3 else ''} ({plural(len(paths), 'file')}{left})"
     return Source(name, [_of_path(path, label) for path, label in zip(paths, labels, strict=True)])
 
@@ -118,7 +120,7 @@ def _names_hub_data(name: object) -> bool:
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name):
         return False
     path = Path(name)
-    return not path.parent.exists() and not re.fullmatch(r"\.[A-Za-z]\w*", path.suffix)
+    return not (path.parent.exists() or _USUAL_FOLDER.fullmatch(path.parent.name) or path.suffix[1:2].isalpha())
 
 
 def _existing(path: Path, role: str) -> Path:
@@ -146,7 +148,7 @@ def _in_folder(folder: Path, role: str, others: list[Path]) -> tuple[list[Path],
         and not path.is_dir()
         and not (taken and taken.intersection([path.resolve(), *path.resolve().parents]))
     ]
-    found = [_existing(path, role) for path in visible if _kind(path)]
+    found = [_existing(path, role) for path in visible if _kind(path) and not _ABOUT_THE_DATA.fullmatch(path.name)]
     if not found:
         raise InputError(f"{folder} holds no data file for --{role}", f"the types that are read: {', '.join(KINDS)}")
     names = [path.relative_to(folder).as_posix() for path in found]

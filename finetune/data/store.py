@@ -1,7 +1,6 @@
 """Encoded examples on disk: written a batch at a time, and memory-mapped when read."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -20,14 +19,18 @@ INDEX = np.dtype(
 )
 
 
-@dataclass(frozen=True)
-class Batch:
-    records: pa.RecordBatch
-    index: np.ndarray
+def write(path: Path, batches: Iterable[list[tuple[Example, Outcome]]]) -> np.ndarray:
+    """Write rows that each have at least one part, and give the INDEX of the parts."""
+    indexes = []
+    with _writer(path) as writer:
+        for rows in batches:
+            records, index = _to_arrow(rows)
+            writer.write_batch(records)
+            indexes.append(index)
+    return np.concatenate(indexes)
 
 
-def to_batch(rows: list[tuple[Example, Outcome]]) -> Batch:
-    """Every outcome has at least one part."""
+def _to_arrow(rows: list[tuple[Example, Outcome]]) -> tuple[pa.RecordBatch, np.ndarray]:
     parts = [part for _, outcome in rows for part in outcome.parts]
     counts = np.array([len(outcome.parts) for _, outcome in rows])
     lengths = np.array([len(part.input_ids) for part in parts], np.int32)
@@ -58,7 +61,7 @@ def to_batch(rows: list[tuple[Example, Outcome]]) -> Batch:
         "context": pa.array(contexts, pa.string()).take(first_parts_only),
         "answers": pa.array(answers, pa.list_(pa.string())).take(first_parts_only),
     }
-    return Batch(pa.RecordBatch.from_pydict(columns, schema=SCHEMA), index)
+    return pa.RecordBatch.from_pydict(columns, schema=SCHEMA), index
 
 
 def _hashes(ids: np.ndarray, offsets: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -68,13 +71,13 @@ def _hashes(ids: np.ndarray, offsets: np.ndarray, starts: np.ndarray) -> np.ndar
     return np.array(hashes, np.uint64)[np.cumsum(starts) - 1]
 
 
-def writer(path: Path) -> pa.RecordBatchStreamWriter:
+def _writer(path: Path) -> pa.RecordBatchStreamWriter:
     return pa.ipc.new_stream(str(path), SCHEMA)
 
 
 def divide(path: Path, held: np.ndarray, train: Path, valid: Path) -> None:
     """Copy the parts of one file to two, by a flag for each part."""
-    with writer(train) as kept, writer(valid) as held_out:
+    with _writer(train) as kept, _writer(valid) as held_out:
         start = 0
         for batch in _batches(path):
             mask = held[start : start + len(batch)]

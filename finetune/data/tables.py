@@ -32,7 +32,10 @@ def read_table(file: File, settings: Settings, columns_used: Callable[[list[str]
     for number, line in enumerate(head[:above], 1):
         yield Row(number, HEADING if line.strip(delimiter + " ") else BLANK)
     for number, cells in _records(chain(head[above + 1 :], lines), above + 1, delimiter, spaced, file.label):
-        yield Row(number, cells if isinstance(cells, BadRow) else _columns(cells, header, delimiter))
+        if cells == ["```"]:  # the table was copied out of Markdown
+            yield Row(number, HEADING)
+        else:
+            yield Row(number, cells if isinstance(cells, BadRow) else _columns(cells, header, delimiter))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
