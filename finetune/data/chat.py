@@ -107,9 +107,13 @@ class Chat:
             raise Refused("template-error", "the reply cannot be told apart from the messages before it")
         if rest.startswith(opening):
             return rest[len(opening) :]
-        if (reasoning := reply.get("reasoning")) and _shows(rest, reasoning) and not opens_reasoning(opening):
+        shared = len(CUT_TAG.sub("", os.path.commonprefix([opening, rest])))
+        supplied, rest, reasoning = opening[shared:], rest[shared:], (reply.get("reasoning") or "").strip()
+        if reasoning and supplied.strip() and supplied + reasoning in rest:
+            return rest[rest.index(supplied + reasoning) + len(supplied) :]
+        if reasoning and _shows(rest, reasoning) and not opens_reasoning(opening):
             raise Refused("dropped-by-template", NO_PLACE)
-        return rest[len(CUT_TAG.sub("", os.path.commonprefix([opening, rest]))) :]
+        return rest
 
     def _try_outline(self, outline: Outline, has_tools: bool, since: int) -> str | None:
         messages = [

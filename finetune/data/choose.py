@@ -105,7 +105,7 @@ def _with_template(
     reasons, lacks_system = not switch, not format.system
     for example in examples:
         reasons = reasons or _has_reasoning(example)
-        lacks_system = lacks_system or not (example.system or example.messages[:1] and _is_system(example))
+        lacks_system = lacks_system or not _has_system(example)
         if reasons and lacks_system:
             break
     if not lacks_system:
@@ -138,7 +138,7 @@ def _with_template(
 
 
 def _checked_args(tokenizer: PreTrainedTokenizerBase, settings: Settings) -> dict[str, Any]:
-    known = sorted(Template(tokenizer, {}).arguments())
+    known = Template(tokenizer, {}).arguments() if settings.template_arg else set()
     for name in settings.template_arg:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
@@ -161,8 +161,8 @@ def _thinking_switch(tokenizer: PreTrainedTokenizerBase, args: dict[str, Any]) -
     return None, "", []
 
 
-def _is_system(example: Example) -> bool:
-    return example.messages[0]["role"] == "system"
+def _has_system(example: Example) -> bool:
+    return example.messages[0]["role"] == "system" if example.messages else bool(example.system)
 
 
 def _has_reasoning(example: Example) -> bool:

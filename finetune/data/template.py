@@ -1,4 +1,4 @@
-"""A chat template with its arguments and the date written into it, so that it gives the same text anywhere."""
+"""Rendering a chat template, and writing its arguments and the date into it so that it gives the same text anywhere."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -30,11 +30,11 @@ class Template:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, args: Mapping[str, Any]) -> None:
         self.tokenizer = tokenizer
-        self._special_tokens = tokenizer.special_tokens_map
+        self._variables = tokenizer.special_tokens_map | dict(args)
         try:
             # Some models keep a second template for conversations with tools.
             self.sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, [])]
-            self._compiled = [_compile_jinja_template(pinned(source, args)) for source in self.sources]
+            self._compiled = [_compile_jinja_template(pinned(source, {})) for source in self.sources]
         except (TemplateSyntaxError, ValueError) as error:
             raise InputError(
                 f"the chat template cannot be used: {first_line(error)}",
@@ -45,7 +45,7 @@ class Template:
         """With `prompt`, the text from which inference writes the next reply."""
         try:
             return self._compiled[bool(tools)].render(
-                self._special_tokens,
+                self._variables,
                 messages=messages,
                 tools=list(tools) or None,
                 documents=None,
@@ -65,7 +65,7 @@ class Template:
         """The names that the template may read, apart from those that Transformers supplies."""
         parse = self._compiled[0].environment.parse
         names = {name for source in self.sources for name in meta.find_undeclared_variables(parse(source))}
-        return names - {"messages", "tools", "documents", "add_generation_prompt", *self._special_tokens}
+        return names - {"messages", "tools", "documents", "add_generation_prompt", *self.tokenizer.special_tokens_map}
 
 
 def pinned(source: str, args: Mapping[str, Any], system: Message | None = None) -> str:

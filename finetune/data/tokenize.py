@@ -90,7 +90,8 @@ class Encoder:
 
     def _chat_turns(self, row: _Row) -> Iterator[_Turn]:
         messages, tools = self.chat.messages_of(row.example), row.example.tools
-        self._flag_control_tokens(row, strings_in([messages, tools]))
+        typed = [each[key] for each in messages for key in ("content", "reasoning", "tool_calls") if each.get(key)]
+        self._flag_control_tokens(row, strings_in([*typed, *tools]))
         # A greeting that opens the conversation has no prompt, so inference never writes it.
         replies = [
             place
