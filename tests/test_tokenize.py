@@ -130,7 +130,7 @@ def test_train_on_all_trains_the_prompt_too():
 @pytest.mark.parametrize(
     ("options", "line", "name", "shown"),
     [
-        ({"family": "metaspace"}, "a snowman ☃ here", "lost-text", "☃"),
+        ({"family": "metaspace"}, "a Snowman ☃ here", "lost-text", "Snowman ☃ here"),
         ({"normalizer": normalizers.Replace("~", "")}, "from 1~9", "lost-text", "~"),
         ({"normalizer": normalizers.BertNormalizer()}, "café", "lost-text", "é"),
         ({"normalizer": normalizers.NFKC()}, "the ﬁnal", "normalised-text", "ﬁ"),

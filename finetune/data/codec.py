@@ -8,7 +8,8 @@ because the tokenizer needs over a hundred bytes of memory for each character th
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -53,6 +54,8 @@ class Codec:
 
     def following(self, before: list[int], whole: Coded, text: str) -> Coded:
         """The ids of `text` when it comes after the ids `before`. `whole` is the two encoded as one."""
+        if not before:
+            return whole
         if whole.ids[: len(before)] == before:
             return Coded(whole.ids[len(before) :], whole.damage)
         # A token straddles the boundary. Alone, `text` might gain a leading space, so it goes behind a stand-in.
@@ -114,9 +117,9 @@ class Codec:
         wanted, got = (" ".join(map(str.strip, self._added.split(each))) for each in (text, back))
         if wanted == got:
             return ()
-        if (folded := _folded(wanted)) == (folded_back := _folded(got)):
-            return (("normalised-text", _difference(wanted, got)),)
-        return (("lost-text", _difference(folded, folded_back)),)
+        if _folded(wanted) == _folded(got):
+            return (("normalised-text", _difference(wanted, got, str)),)
+        return (("lost-text", _difference(wanted, got, _folded)),)
 
 
 def opening_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -153,6 +156,12 @@ def _folded(text: str) -> str:
     return unicodedata.normalize("NFKC", "".join(unicodedata.normalize("NFKC", text).casefold().split()))
 
 
-def _difference(wanted: str, got: str) -> str:
-    start = max(len(os.path.commonprefix([wanted, got])) - 10, 0)
-    return f"{wanted[start : start + 30]!r} becomes {got[start : start + 30]!r}"
+def _difference(wanted: str, got: str, view: Callable[[str], str]) -> str:
+    """Both texts, around the first place where their views differ."""
+    same = len(os.path.commonprefix([view(wanted), view(got)]))
+
+    def excerpt(text: str) -> str:
+        place = bisect_right(range(len(text)), same, key=lambda index: len(view(text[: index + 1])))
+        return repr(text[max(place - 15, 0) : place + 15])
+
+    return f"{excerpt(wanted)} becomes {excerpt(got)}"

@@ -161,7 +161,8 @@ def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 def _linked(messages: list[Message]) -> list[Message]:
     """Gives each call an id of nine letters and digits, the strictest form asked for, and each result its call."""
-    count, waiting = 0, []
+    count = 0
+    waiting: list[tuple[str, Message]] = []  # unanswered calls, with the id that each had in the file
     for message in messages:
         if "tool_calls" in message:
             calls, message["tool_calls"], waiting = message["tool_calls"], [], []

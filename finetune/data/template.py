@@ -33,7 +33,7 @@ class Template:
         self._variables = tokenizer.special_tokens_map | dict(args)
         try:
             # Some models keep a second template for conversations with tools.
-            self.sources = [tokenizer.get_chat_template(tools=tools) for tools in (None, [])]
+            self.sources = [tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[])]
             self._compiled = [_compile_jinja_template(pinned(source, {})) for source in self.sources]
         except (TemplateSyntaxError, ValueError) as error:
             raise InputError(

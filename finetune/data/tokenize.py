@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -63,16 +64,16 @@ class Encoder:
         rows = [_Row(example, self._in_template[example.shape]) for example in examples]
         turns = (turn for row in rows for turn in (self._chat_turns(row) if row.in_template else [self._raw_turn(row)]))
         for batch in _batches(turns):
-            coded = self.codec.encode([text for _, prompt, reply in batch for text in (prompt, prompt + reply)])
-            for (row, _, reply), before, whole in zip(batch, coded[::2], coded[1::2], strict=True):
-                after = self.codec.following(before.ids, whole, reply)
-                row.flags.update(before.damage + after.damage)
-                if row.in_template:
-                    self._add(row, before.ids, after.ids)
-                else:
-                    after.ids.append(self._eos_id)
-                    self._add(row, self.codec.opening + before.ids, after.ids)
+            self._encode_turns(batch)
         return [self._outcome(row) for row in rows]
+
+    def _encode_turns(self, turns: list[_Turn]) -> None:
+        coded = self.codec.encode([text for _, prompt, reply in turns for text in (prompt, prompt + reply)])
+        for (row, _, reply), before, whole in zip(turns, coded[::2], coded[1::2], strict=True):
+            after = self.codec.following(before.ids, whole, reply)
+            row.flags.update(before.damage + after.damage)
+            prompt, end = (before.ids, ()) if row.in_template else (self.codec.opening + before.ids, (self._eos_id,))
+            self._add(row, [*prompt, *after.ids, *end], len(prompt))
 
     def _raw_turn(self, row: _Row) -> _Turn:
         example = row.example
@@ -131,16 +132,16 @@ class Encoder:
         if found := next(filter(None, map(self.codec.control.search, texts)), None):
             row.flags["control-token"] = found[0]
 
-    def _add(self, row: _Row, prompt: list[int], reply: list[int]) -> None:
+    def _add(self, row: _Row, ids: list[int], prompt_length: int) -> None:
         earlier, trained = row.sequences[-1] if row.sequences else ([], [])
-        if earlier and prompt[: len(earlier)] == earlier:
+        if earlier and len(earlier) <= prompt_length and ids[: len(earlier)] == earlier:
             row.sequences.pop()
         else:  # what the part before has in common with this one is trained there, if at all
-            trained = [False] * (len(os.path.commonprefix([earlier, prompt])) if earlier else 0)  # type: ignore[list-item]
-        trained += [self._train_all] * (len(prompt) - len(trained))
-        trained += [True] * len(reply)
-        trained[:1] = [False] * len(trained[:1])
-        row.sequences.append((prompt + reply, trained))
+            shared = len(os.path.commonprefix([earlier, ids[:prompt_length]])) if earlier else 0
+            trained = [False] * max(shared, 1)
+        trained += repeat(self._train_all, prompt_length - len(trained))
+        trained += repeat(True, len(ids) - len(trained))
+        row.sequences.append((ids, trained))
 
     def _outcome(self, row: _Row) -> Outcome:
         source, limit, overflow = row.example.source, self.format.max_length, self.settings.overflow
@@ -150,6 +151,7 @@ class Encoder:
         ids, opening = row.sequences[0][0], self.codec.opening
         splits = row.example.shape == "text" and overflow in (None, "split") and "lost-text" not in row.flags
         if splits and len(ids) > limit:
+            row.sequences.clear()  # a huge text is not held twice
             del ids[: len(opening)]
             return Outcome(windows(opening, ids, limit), flags)
         first = int(len(row.sequences) > 1)
