@@ -10,7 +10,7 @@ _LATEX = re.compile(
 )
 # These also read as a newline and a short word, so they count only beside other LaTeX.
 _SHORT_LATEX = re.compile(r"(?<!\\)\\n(?:u|e|eg|i|ot|mid|exists)(?![A-Za-z.)])")
-_OTHER_LATEX = re.compile(r"\\(?![nrt])[a-z]{2,}|\$[^$\\]{0,40}\\n(?:u|e|eg|i|mid)\b[^$]{0,40}\$")
+_OTHER_LATEX = re.compile(r"\\(?![nrt])[a-z]{2,}|\$[^$\\]{0,40}\\n(?:u|e|eg|i|mid)\b[^$]{0,40}\$(?!\d)")
 # `Q:\nWhy` has the look of a drive too, so a path needs a backslash that is not before an n.
 _PATH = re.compile(
     r"(?:\b[A-Za-z]:|%\w{1,40}%|(?<![\w\\])\\|(?<![\w.])\.\.?)"

@@ -32,9 +32,10 @@ class Example:
 
     def content(self) -> str:
         """All that the row holds, in one string: equal for equal rows, wherever they come from."""
-        if self.shape == "chat":
-            return json.dumps([self.messages, self.tools], ensure_ascii=False, default=str)
-        return self.text or "\0".join((self.system, self.prompt, self.reasoning, self.completion))
+        if self.shape != "chat":
+            return self.text or "\0".join((self.system, self.prompt, self.reasoning, self.completion))
+        values = [*(value for message in self.messages for value in message.values()), *self.tools]
+        return "\0".join(value if isinstance(value, str) else _as_json(value) for value in values)
 
     def context_and_answers(self) -> tuple[str, list[str]]:
         """The text that is not a trained reply, and the replies."""
@@ -48,10 +49,14 @@ class Example:
                 context.append(message["content"])
             elif "tool_calls" in message:
                 calls = [call["function"] for call in message["tool_calls"]]
-                answers.append(message["content"] + json.dumps(calls, ensure_ascii=False, default=str))
+                answers.append(message["content"] + _as_json(calls))
             else:
                 answers.append(message["content"])
         return "\n".join(context), answers
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 @dataclass(frozen=True, slots=True)

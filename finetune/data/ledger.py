@@ -1,7 +1,9 @@
 """One source on its way through the encoder, with an account of what becomes of every row and token."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import chain
 
 import numpy as np
 
@@ -32,9 +34,9 @@ class Ledger:
     def encode(self, encoder: Encoder) -> Iterator[list[tuple[Example, Outcome]]]:
         """The rows that are kept, a batch at a time. Raises if there are none."""
         any_kept = False
-        with terminal.progress(f"Preparing {self.source.name}", sum(file.size for file in self.source.files)) as update:
-            for examples in self._batches():
-                rows = zip(examples, encoder.encode(examples), strict=True)
+        total = sum(file.size for file in self.source.files)
+        with terminal.progress(f"Preparing {self.source.name}", total) as update:
+            for rows in _encoded(self._batches(), encoder):
                 if kept := [(example, outcome) for example, outcome in rows if self._enter(outcome)]:
                     any_kept = True
                     yield kept
@@ -103,6 +105,17 @@ class Ledger:
         if outcome.left_out and not outcome.parts:
             self.rows_left_out[outcome.left_out] += 1
         return bool(outcome.parts)
+
+
+def _encoded(batches: Iterator[list[Example]], encoder: Encoder) -> Iterator[Iterator[tuple[Example, Outcome]]]:
+    """The tokenizer lets go of the GIL, so one batch is encoded while its neighbours are read and written."""
+    with ThreadPoolExecutor(max_workers=1) as worker:
+        waiting: deque[tuple[list[Example], Future[list[Outcome]]]] = deque()
+        for examples in chain(batches, [[]]):
+            waiting.append((examples, worker.submit(encoder.encode, examples)))
+            if len(waiting) > 1:
+                examples, outcomes = waiting.popleft()
+                yield zip(examples, outcomes.result(), strict=True)
 
 
 def _described(flag: Flag) -> str:

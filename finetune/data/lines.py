@@ -16,7 +16,7 @@ from datasets import IterableDataset
 from finetune.data.arrow import stream
 from finetune.data.escapes import not_a_newline, unescape
 from finetune.data.rows import BLANK, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Row, is_blank
-from finetune.data.sources import File, open_bytes
+from finetune.data.sources import File, is_gzip, open_bytes
 from finetune.errors import InputError
 from finetune.settings import Settings
 
@@ -27,11 +27,19 @@ _ENCODING_FIX = "save it as UTF-8, or name its encoding, such as --encoding cp12
 def read_lines(file: File, settings: Settings) -> Iterator[str]:
     """Without their ends. Only LF, CRLF and CR end a line."""
     with decoding(file, settings) as encoding:
-        text = stream(IterableDataset.from_text, Path(file.content), encoding=encoding, chunksize=1 << 20)
-        for batch in text.with_format("arrow").iter(1000):
-            for line in batch["text"].to_pylist():
-                # Files that were joined together have a BOM at the start of each.
-                yield line.removeprefix(BOM)
+        for line in _lines(file, encoding):
+            yield line.removeprefix(BOM)  # files that were joined together have one at the start of each
+
+
+def _lines(file: File, encoding: str) -> Iterator[str]:
+    path = Path(file.content)
+    if is_gzip(path):  # the loader would ignore the encoding, and fail on brackets in the name
+        with open_text(file, encoding) as text:
+            yield from (line.removesuffix("\n") for line in text)
+    else:
+        loaded = stream(IterableDataset.from_text, path, encoding=encoding, chunksize=1 << 20)
+        for batch in loaded.with_format("arrow").iter(1000):
+            yield from batch["text"].to_pylist()
 
 
 def open_text(file: File, encoding: str, errors: str = "strict") -> TextIO:
@@ -49,7 +57,7 @@ def decoding(file: File, settings: Settings) -> Iterator[str]:
     try:
         with start:
             if "\0" in start.read(2):
-                raise InputError(f"{file.label} is not {encoding} text: it holds NUL characters", _ENCODING_FIX)
+                raise InputError(f"{file.label}:1 is not {encoding} text: it holds NUL characters", _ENCODING_FIX)
         yield encoding
     except UnicodeError as error:
         where = f"{file.label}:{_undecodable_line(file, encoding)}"

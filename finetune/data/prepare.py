@@ -1,5 +1,8 @@
 """From files to encoded examples on disk. The work is done once for each content."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,6 +28,18 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """A batch is thousands of short-lived objects, which would set off walks over all that the libraries hold."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_fewer_collections()
 def prepare(
     settings: Settings, tokenizer: "PreTrainedTokenizerBase", max_length: int, model_stop_ids: list[int]
 ) -> Prepared:
@@ -59,6 +74,7 @@ def prepare(
     return Prepared(*sets, inputs[0], inputs[1] if valid else None, format, flags, folder)
 
 
+@_fewer_collections()
 def prepare_input(
     data: Data, settings: Settings, tokenizer: "PreTrainedTokenizerBase", format: Format
 ) -> PreparedInput:

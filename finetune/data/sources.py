@@ -101,8 +101,12 @@ def find_source(data: Data, settings: Settings, role: str, other: "Data | None" 
     return Source(name, [_of_path(path, label) for path, label in zip(paths, labels, strict=True)])
 
 
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
 def open_bytes(path: Path) -> IO[bytes]:
-    return cast(IO[bytes], gzip.open(path)) if path.suffix.lower() == ".gz" else path.open("rb")
+    return cast(IO[bytes], gzip.open(path)) if is_gzip(path) else path.open("rb")
 
 
 def _paths(data: "Data | None") -> list[Path]:

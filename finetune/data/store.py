@@ -1,7 +1,7 @@
 """Encoded examples on disk: written a batch at a time, and memory-mapped when read."""
 
+from array import array
 from collections.abc import Iterable, Iterator
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -35,8 +35,8 @@ def _to_arrow(rows: list[tuple[Example, Outcome]]) -> tuple[pa.RecordBatch, np.n
     counts = np.array([len(outcome.parts) for _, outcome in rows])
     lengths = np.array([len(part.input_ids) for part in parts], np.int32)
     offsets = np.append(0, np.cumsum(lengths)).astype(np.int32)
-    ids = np.fromiter(chain.from_iterable(part.input_ids for part in parts), np.int32, offsets[-1])
-    trained = np.fromiter(chain.from_iterable(part.trained for part in parts), np.bool_, offsets[-1])
+    ids = np.frombuffer(b"".join(array("i", part.input_ids) for part in parts), np.int32)
+    trained = np.frombuffer(b"".join(bytes(part.trained) for part in parts), np.bool_)
 
     index = np.zeros(len(parts), INDEX)
     index["length"] = lengths
