@@ -53,5 +53,5 @@ def enforce(findings: list[Finding], settings: Settings) -> None:
 
 def _fix(finding: Finding) -> str:
     if finding.level == "warning":
-        return f"{finding.fix}; --allow {finding.name} accepts this warning under --strict"
+        return f"{finding.fix}; --strict stops on this, unless you --allow {finding.name}"
     return finding.fix

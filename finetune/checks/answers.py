@@ -7,8 +7,9 @@ from finetune.checks import scan
 from finetune.checks.finding import Problem, check, counted, row
 from finetune.job import Job
 
-# What a missing value becomes when a script turns it into text. These can be labels too.
-_PLACEHOLDERS = ["None", "null", "NULL", "nan", "NaN", "<NA>", "undefined", "[object Object]"]
+# What a missing value becomes when a script or a person writes it down. The second kind can be labels too.
+_MISSING = {"", "nan", "<NA>", "[object Object]"}
+_MISSING_OR_LABEL = {"None", "null", "NULL", "NaN", "undefined", "N/A", "TODO", "...", "…", "-", ".", "?"}
 LABEL_CHARACTERS = 40
 LOOP_CHARACTERS = 200
 LOOP_REPEATS = 5
@@ -16,26 +17,14 @@ CONSTANT_ROWS = 20
 
 
 @check("warning", cached=True)
-def empty_answer(job: Job) -> Problem | None:
-    """A completion or a trained reply is empty or only whitespace, which teaches the model to say nothing."""
-    if job.data.format.kind == "text":
-        return None
-    count, rows = scan.search(job, ["answers"], scan.matches(r"^[\s\pZ]*$"), lambda _: "")
-    if not count:
-        return None
-    message = counted(count, "row has", "rows have") + " an empty answer, which teaches the model to say nothing"
-    return Problem(count, message, "fill in the answers, or remove these rows", rows)
-
-
-@check("warning", cached=True)
 def degenerate_answer(job: Job) -> Problem | None:
     """An answer ends in a loop of one phrase, as generated data can, or is a missing value written out, such as
-    `None` or `nan`. Where the answers are short labels, those words are taken as labels."""
+    `nan`, `None` or `...`. Where the answers are short labels, `None` and its like are taken as labels."""
     if job.data.format.kind == "text":
         return None
     lengths = [(pc.sum(pc.binary_length(each)).as_py() or 0, len(each)) for each in scan.answers(job)]
     are_labels = sum(total for total, _ in lengths) <= LABEL_CHARACTERS * sum(number for _, number in lengths)
-    placeholders = [] if are_labels else _PLACEHOLDERS
+    placeholders = _MISSING if are_labels else _MISSING | _MISSING_OR_LABEL
 
     def describe(answer: str) -> str | None:
         answer = answer.strip()
@@ -77,9 +66,6 @@ def constant_answer(job: Job) -> Problem | None:
         seen.update(pc.unique(each)[:2].to_pylist())
         if len(seen) > 1:
             return None
-    answer = "".join(seen).strip()
-    if not answer:
-        return None
-    message = f"every training row has the same answer, {scan.quoted(answer)}"
+    message = f"every training row has the same answer, {scan.quoted(seen.pop().strip())}"
     fix = "name the column that holds the answers, in braces: --completion '{answer}'"
     return Problem(job.data.train_input.rows.kept, message, fix, [row(scan.source(job.data.train, 0))])

@@ -31,8 +31,8 @@ def _length_that_fits(job: Job, name: str) -> str:
 
 @check("error")
 def bad_row(job: Job) -> Problem | None:
-    """A row cannot be read as an example: broken JSON, a missing column, a null answer, an unknown role, a
-    conversation with no assistant turn, or a row over a size limit. A note with `--skip-bad-rows`."""
+    """A row cannot be read as an example: broken JSON, a missing column, a null or empty answer, an unknown
+    role, a conversation with no assistant turn, or a row over a size limit. A note with `--skip-bad-rows`."""
     return _unusable(job, "bad-row", "row cannot be used", "rows cannot be used", "mend these rows")
 
 

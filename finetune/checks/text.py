@@ -34,7 +34,7 @@ _STRUCK_OUT = re.compile(
 _NEXT = f"[\x80-\xbf{bytes(range(0x80, 0xA0)).decode('cp1252', errors='ignore')}]"
 # One such pair can be real text ("café »" with a no-break space), so most scripts need two in a row.
 _MOJIBAKE = (
-    f"[ÂÃÄÅ]{_NEXT}|â[‚„†ˆ\x80]{_NEXT}|â€|ï»¿|ï¿½|ð[Ÿ\x9f]{_NEXT}|\ufffd"
+    f"[ÂÃÄÅ]{_NEXT}|â[‚„†ˆ\x80\x82\x84\x86\x88]{_NEXT}|â€|ï»¿|ï¿½|ð[Ÿ\x9f]{_NEXT}|\ufffd"
     f"|(?:[Î-Û]{_NEXT}){{2}}|(?:[à-í]{_NEXT}{{2}}){{2}}"
 )
 # A word in capitals may end in one of those letters: "IRMÃ”", "PÅ…".
@@ -43,7 +43,7 @@ _MOJIBAKE_IN_CONTEXT = re.compile(f"(?!(?<=[A-ZÇ])[ÃÄÅ][”’“»…–—
 _BROKEN_OFF = (
     r"\pL[,:，、]\s*$"
     r"|\pL (?:the|an|of|and|or|to|with|that|which|his|her|their|was|were|had|from|by|as|but)\s*$"
-    r"|^(?:A|Answer|Assistant|Response|Output|### (?:Response|Assistant)):"
+    r"|^(?:A|Answer|Assistant|Response|Output|### (?:Response|Assistant)):[^:]*$"
 )
 RUNNING_TEXT_LINES = 5
 RUNNING_TEXT_SHARE = 0.15

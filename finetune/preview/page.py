@@ -23,6 +23,8 @@ ROWS_OF_A_FINDING = 64
 def preview_page(job: Job, findings: list[Finding], steps: dict[int, list[Placed]], layout: Layout) -> str:
     """No count of tokens bounds the bytes that they take, so the page is halved until it fits."""
     cards = gallery(job, findings, steps)
+    groups = Counter(group for card in cards for group in card.groups)
+    order = ["flagged", *(f"step {step}" for step in steps), "shortest", "longest", "random"]
     rates = job.learning_rates
     fixed = {
         "job": job,
@@ -33,7 +35,7 @@ def preview_page(job: Job, findings: list[Finding], steps: dict[int, list[Placed
         "levels": Counter(each.level for each in findings),
         "finding_count": len(findings),
         "stops": any(each.stops(job.settings) for each in findings),
-        "groups": Counter(group for card in cards for group in card.groups),
+        "groups": {group: groups[group] for group in order if groups[group]},
         "flagged_ids": {card.sequence.source: card.id for card in reversed(cards) if card.findings},
         "train_ids": {samples.name(card.sequence): card.id for card in cards if not card.is_validation},
         "lengths": charts.histogram(job.data.train.lengths, job.data.format.max_length),
@@ -42,12 +44,15 @@ def preview_page(job: Job, findings: list[Finding], steps: dict[int, list[Placed
         "size": samples.size,
     }
     for halvings in range(PIECES_OF_AN_EXAMPLE.bit_length()):
+        most_pieces = PIECES_OF_AN_EXAMPLE >> halvings
         page = render(
             "preview.html",
             findings=findings[:FINDINGS],
             most_rows=ROWS_OF_A_FINDING >> halvings,
-            maps={step: tensor_map(placed, SEQUENCES_OF_A_STEP) for step, placed in steps.items()},
-            cards=[(card, abridge(card.pieces, PIECES_OF_AN_EXAMPLE >> halvings)) for card in cards],
+            maps={
+                step: tensor_map(placed, min(SEQUENCES_OF_A_STEP, 2 * most_pieces)) for step, placed in steps.items()
+            },
+            cards=[(card, abridge(card.pieces, most_pieces)) for card in cards],
             **fixed,
         )
         if len(page.encode()) <= MOST_BYTES:

@@ -26,7 +26,7 @@ function filter() {
     card.hidden = !matches || (group !== "" && !card.dataset.groups.split(",").includes(group));
   }
   const shown = cards.filter((card) => !card.hidden).length;
-  document.getElementById("shown").textContent = shown === cards.length ? "" : `${shown} of ${cards.length} on this page`;
+  document.getElementById("shown").textContent = shown === cards.length ? "" : `${shown} of the ${cards.length} examples on this page`;
 }
 
 document.getElementById("controls").addEventListener("input", filter);
