@@ -45,7 +45,7 @@ def _show_examples(job: Job, width: int) -> None:
     speller = Speller(job.tokenizer)
     lines: list[Text] = []
     for number, sequence in enumerate(samples.read(job.data.train, in_step[:EXAMPLES])):
-        more = _example(sequence, speller.pieces(sequence.input_ids, sequence.labels), width)
+        more = _example(sequence, speller.pieces(sequence.input_ids, sequence.labels), width, explain=not lines)
         if number == EXAMPLES or (lines and len(lines) + len(more) > EXAMPLE_LINES):
             break
         lines += more
@@ -57,7 +57,7 @@ def _show_examples(job: Job, width: int) -> None:
     terminal.say()
 
 
-def _example(sequence: Placed, pieces: list[Piece], width: int) -> list[Text]:
+def _example(sequence: Placed, pieces: list[Piece], width: int, explain: bool) -> list[Text]:
     name = visible(samples.name(sequence)).replace("\n", "↵")
     lines = [Text.assemble((name, "cyan"), (f"  {samples.size(sequence)}", "dim"))]
     runs = [list(run) for _, run in groupby(pieces, key=lambda piece: piece.trained)]
@@ -71,7 +71,7 @@ def _example(sequence: Placed, pieces: list[Piece], width: int) -> list[Text]:
         elif number == hidden.start:
             tokens = runs[hidden.stop][0].position - run[0].position
             lines.append(Text(f"{'⋮':>{_MARGIN}} {plural(tokens, 'token')} of other turns", style="dim"))
-    if len(runs[0]) == 1 and not runs[0][0].special and lines[1].cell_len < width // 2:
+    if explain and len(runs[0]) == 1 and not runs[0][0].special and lines[1].cell_len < width // 2:
         lines[1].append("  (a first token is never trained)", style="dim")
     return lines
 
