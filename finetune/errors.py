@@ -1,5 +1,8 @@
 """The ways in which a command ends badly without a traceback."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class Failure(Exception):
     """Something that the user can act on: what happened, and what to do about it."""
@@ -32,3 +35,9 @@ class Interrupted(KeyboardInterrupt):
 def first_line(error: BaseException) -> str:
     """A library's exception as one line, for a message of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def suggestion(word: str, known: Iterable[str]) -> str | None:
+    """A fix for a misspelt word, if a known one is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"did you mean {close[0]}?" if close else None

@@ -11,6 +11,8 @@ from finetune.settings import Settings
 
 @dataclass(frozen=True)
 class Job:
+    """What the checks and the previews read."""
+
     settings: Settings
     tokenizer: PreTrainedTokenizerBase
     data: Prepared

@@ -34,7 +34,7 @@ def complain(label: str, text: str) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+def progress(description: str, total: int | None, completed: int = 0) -> Iterator[Callable[..., None]]:
     """Show a bar that goes away at the end, and yield `update(completed, description=None)`."""
     columns = (
         TextColumn("{task.description}", markup=False),
@@ -51,7 +51,7 @@ def progress(description: str, total: int | None) -> Iterator[Callable[..., None
         speed_estimate_period=3600,
         disable=not console.is_terminal,
     ) as bar:
-        task = bar.add_task(printable(description), total=total)
+        task = bar.add_task(printable(description), total=total, completed=completed)
 
         def update(completed: int, description: str | None = None) -> None:
             bar.update(task, completed=completed, description=description and printable(description))

@@ -1,0 +1,156 @@
+"""Flags and exit codes. The flags are made from each command's dataclass of settings."""
+
+import argparse
+import functools
+import json
+import operator
+import os
+import re
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, Field, fields
+from pathlib import Path
+from typing import Any, Union, get_args, get_origin
+
+from jsonargparse import ArgumentParser
+
+from finetune import terminal
+from finetune.commands import COMMANDS
+from finetune.config import choices, read_config
+from finetune.errors import Failure, InputError, Interrupted, suggestion
+from finetune.settings import flag
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        name, values = parse(sys.argv[1:] if argv is None else list(argv))
+        COMMANDS[name].function(**values)
+    except Failure as failure:
+        terminal.complain("error", str(failure))
+        return failure.exit_code
+    except Interrupted as stop:
+        terminal.say("Stopped, and saved. The same command resumes the run.")
+        return stop.exit_code
+    except KeyboardInterrupt:
+        terminal.say("Stopped.")
+        return 130
+    return 0
+
+
+def _kinds(each: Field[Any]) -> list[Any]:
+    """The types that a setting may have, where a path is text and a Dataset can only come from Python."""
+    annotation = str | Sequence[str] if each.metadata["metavar"] == "DATA" else each.type
+    union = annotation if get_origin(annotation) in (Union, types.UnionType) else None
+    return [kind for kind in (get_args(union) or [annotation]) if get_origin(kind) is not os.PathLike]
+
+
+def _holds(each: Field[Any], container: type) -> bool:
+    return any(get_origin(kind) is container for kind in _kinds(each))
+
+
+def _parser(name: str) -> ArgumentParser:
+    command = COMMANDS[name]
+    parser = ArgumentParser(
+        prog=f"finetune {name}",
+        usage=" ".join(
+            ["%(prog)s", *(each.metadata["metavar"] for each in fields(command.options) if not each.kw_only), "[flags]"]
+        ),
+        description=command.function.__doc__,
+        formatter_class=argparse.HelpFormatter,
+        exit_on_error=False,
+    )
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, by the flags' names. Flags win.")
+    groups = functools.cache(parser.add_argument_group)
+    for each in fields(command.options):
+        options: dict[str, Any] = {"help": describe(each).replace("%", "%%"), "metavar": placeholder(each)}
+        if _holds(each, Mapping) or _holds(each, Sequence):
+            options |= {"nargs": "+", "action": "extend"} if each.kw_only else {"nargs": "*"}
+        elif str not in _kinds(each) and not choices(each.type):
+            options["type"] = functools.reduce(operator.or_, _kinds(each))
+        if bool in _kinds(each):
+            options |= {"nargs": "?", "const": True}
+        if not each.kw_only and each.default is not MISSING:
+            options.setdefault("nargs", "?")
+        groups(each.metadata["group"]).add_argument(flag(each.name) if each.kw_only else each.name, **options)
+    return parser
+
+
+def placeholder(each: Field[Any]) -> str:
+    return each.metadata["metavar"] or "|".join(choices(each.type)) or "false"
+
+
+def describe(each: Field[Any]) -> str:
+    shown = each.default is not False and each.default not in (None, (), MISSING)
+    return each.metadata["help"] + (f" Default: {each.default}." if shown else "")
+
+
+def _overview() -> str:
+    lines = [f"  {name:<9} {command.function.__doc__}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: finetune COMMAND [flags]", "", *lines, "", "`finetune COMMAND --help` lists its flags."])
+
+
+def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
+    """The command, and the settings that were given for it."""
+    if not argv or argv[0] in ("-h", "--help"):
+        terminal.say(_overview())
+        raise SystemExit(0 if argv else 2)
+    name, *words = argv
+    if name not in COMMANDS:
+        raise InputError(f"{name} is not a command", suggestion(name, COMMANDS) or f"use {', '.join(COMMANDS)}")
+    parser, known = _parser(name), {each.name: each for each in fields(COMMANDS[name].options)}
+    flags = ["--config", "--help", *map(flag, known)]
+    for word in (each.partition("=")[0] for each in words):
+        if re.fullmatch(r"--[\w-]+", word) and word not in flags:
+            raise InputError(f"{name} has no flag {word}", suggestion(word, flags) or f"see `finetune {name} --help`")
+    try:
+        given = parser.parse_args(words, defaults=False).as_dict()
+        saved = read_config(Path(given.pop("config")), list(known)) if "config" in given else {}
+        typed = {key: value for key, value in saved.items() if _is_scalar(known[key]) and str not in _kinds(known[key])}
+        saved |= {
+            key: parser.parse_args([f"{flag(key)}={value}"], defaults=False)[key]
+            for key, value in typed.items()
+            if value is not None
+        }
+    except argparse.ArgumentError as error:
+        cause = re.sub(r'Parser key "(\w+)":', lambda match: f"{flag(match[1])}:", str(error).partition("  Source:")[0])
+        raise InputError(" ".join(cause.split()), f"see `finetune {name} --help`") from None
+    values: dict[str, Any] = {}
+    for key, value in [*saved.items(), *given.items()]:
+        value = _shaped(known[key], value)
+        values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
+    return name, values
+
+
+def _is_scalar(each: Field[Any]) -> bool:
+    return not _holds(each, Mapping) and not _holds(each, Sequence)
+
+
+def _shaped(each: Field[Any], value: Any) -> Any:
+    """NAME=VALUE words as a mapping, one path as itself, and text only where text was typed."""
+    if value is None:
+        return None
+    items = value if isinstance(value, list) else [value]
+    if _holds(each, Mapping):
+        pairs = value.items() if isinstance(value, dict) else [_pair(each, str(item)) for item in items]
+        return {str(key): _number(item) for key, item in pairs}
+    if _is_scalar(each) and str not in _kinds(each):
+        return value
+    if not all(isinstance(item, str) for item in items) or (_is_scalar(each) and isinstance(value, list)):
+        raise InputError(f"{flag(each.name)} must be text, but YAML reads it as {value!r}", "put it in quotes")
+    return items[0] if len(items) == 1 and str in _kinds(each) else items
+
+
+def _pair(each: Field[Any], word: str) -> tuple[str, Any]:
+    key, equals, text = word.partition("=")
+    if not equals:
+        raise InputError(f"{flag(each.name)} {word} has no value", f"write {flag(each.name)} {word}=VALUE")
+    try:
+        return key, json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return key, text
+
+
+def _number(value: Any) -> Any:
+    """PyYAML reads 1e-8 as text."""
+    return float(value) if isinstance(value, str) and re.fullmatch(r"[\d.]*\d\.?e-?\d+", value) else value

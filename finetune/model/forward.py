@@ -1,0 +1,134 @@
+"""The one forward, for training, evaluation and the probes. It runs the model's own layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from finetune.data.collate import Batch, Layout
+from finetune.data.encoded import IGNORED, Encoded
+from finetune.model import attention
+from finetune.model.hardware import DTYPES
+
+Model: TypeAlias = Any  # a Transformers model, or a PEFT model around one
+
+# From the hidden states at the trained positions and their targets: the summed loss, and each target's.
+Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class Forward:
+    """With no kernel, rows are padded and the attention is the model's; with no objective, so is the loss."""
+
+    model: Model
+    precision: str = "fp32"
+    kernel: attention.Kernel | None = None
+    objective: Objective | None = None
+
+    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The summed loss to train on, with any auxiliary term, and each target's loss without it."""
+        device = self.model.device
+        input_ids, positions, targets = (batch[key].to(device) for key in ("input_ids", "target_positions", "labels"))
+        inputs = {"input_ids": input_ids, "use_cache": False}
+        width = input_ids.shape[1]
+        if self.kernel:
+            inputs["position_ids"] = batch["position_ids"].to(device)
+            inputs["segments"] = attention.Segments(batch["segments"], width, self.kernel, device)
+        else:
+            lengths = torch.from_numpy(batch["segments"][:, 1:2])
+            inputs["attention_mask"] = (torch.arange(width) < lengths).long().to(device)
+        with self.autocast():
+            if self.objective is None:
+                return self._own_loss(inputs, positions, targets)
+            outputs, hidden = self._up_to_the_head(inputs)
+            total, losses = self.objective(_at(hidden, positions, width), targets)
+        return total + len(targets) * self._balancing_loss(outputs), losses
+
+    def layout(self, max_tokens: int = 0) -> Layout:
+        return Layout(flat=self.kernel is not None, max_tokens=max_tokens)
+
+    def losses(self, parts: Sequence[Encoded]) -> Tensor:
+        """Each target's loss in one micro-batch, without dropout or gradients."""
+        self.model.eval()
+        with torch.no_grad(), self.active():
+            return self(self.layout().collate(parts))[1]
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != "fp32"
+        return torch.autocast(self.model.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed)
+
+    def own(self, **inputs: Any) -> Any:
+        return type(self.model).forward(self.model, **inputs)
+
+    def _own_loss(self, inputs: dict[str, Any], positions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        input_ids = inputs["input_ids"]
+        if torch.is_grad_enabled():
+            labels = torch.full_like(input_ids, IGNORED)
+            labels.view(-1)[positions + 1] = targets
+            inputs = {**inputs, "labels": labels}
+        outputs = self.own(**inputs)
+        with torch.no_grad():
+            chunks = zip(positions.split(256), targets.split(256), strict=True)
+            logits = outputs.logits[:, -input_ids.shape[1] :].flatten(0, 1)
+            losses = torch.cat([F.cross_entropy(logits[at].float(), ids, reduction="none") for at, ids in chunks])
+        # The model's mean times the count, since some heads never pass a count on to their loss.
+        return (outputs.loss * len(targets) if "labels" in inputs else losses.sum()), losses
+
+    def _up_to_the_head(self, inputs: dict[str, Any]) -> tuple[Any, Tensor]:
+        """Take what the model hands to its head, and let the head have a single position of it."""
+        taken = []
+
+        def take(_: Any, args: tuple[Tensor]) -> Tensor:
+            taken.append(args[0])
+            return args[0][:1, :1].detach()
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(take):
+            outputs = self.own(**inputs)
+        (hidden,) = taken
+        return outputs, hidden
+
+    def _balancing_loss(self, outputs: Any) -> Tensor | float:
+        loss = getattr(outputs, "aux_loss", None)
+        if loss is None:
+            return 0.0
+        config = self.model.config.get_text_config()
+        return loss * (config.aux_loss_coef if hasattr(config, "aux_loss_coef") else config.router_aux_loss_coef)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Hold this around a call and its backward pass, which runs attention again under checkpointing."""
+        with ExitStack() as stack:
+            if self.kernel:
+                stack.enter_context(attention.using_attention(self.model, attention.NAME))
+            yield
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Make this the forward of the model object itself, in the form that the Trainer calls."""
+
+        def forward(num_items_in_batch: Tensor | None = None, **batch: Any) -> dict[str, Tensor]:
+            count = len(batch["labels"])
+            if not count:  # a filler, in a step with fewer micro-batches than the heaviest
+                zero = torch.zeros((), device=self.model.device, requires_grad=True)
+                return {"loss": zero.clone(), "loss_sum": zero.detach().view(1)}
+            total, losses = self(batch)
+            divisor = count if num_items_in_batch is None else num_items_in_batch
+            return {"loss": total / divisor, "loss_sum": losses.sum().view(1)}
+
+        base = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
+        base.accepts_loss_kwargs = True  # so that the Trainer counts a step's targets
+        self.model.forward = forward
+        try:
+            with self.active():
+                yield
+        finally:
+            del base.accepts_loss_kwargs, self.model.forward
+
+
+def _at(hidden_RTD: Tensor, positions_N: Tensor, width: int) -> Tensor:
+    # Prompt tuning puts its virtual tokens before the row.
+    return hidden_RTD[:, -width:].flatten(0, 1).index_select(0, positions_N)

@@ -1,0 +1,148 @@
+"""The device, the precision that suits it, and its memory."""
+
+import ctypes
+import gc
+import os
+import platform
+import re
+import shutil
+from pathlib import Path
+
+import psutil
+import torch
+
+from finetune import terminal
+from finetune.errors import InputError
+from finetune.settings import Settings
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name and (chosen := re.fullmatch(r"cuda:(\d+)", name)):
+        _show_only_gpu(int(chosen[1]))
+        name = "cuda"
+    problems = {"cuda": _cuda_problem, "mps": _mps_problem, "cpu": lambda: None}
+    if name and name != "auto":
+        if problem := problems[name]():
+            raise InputError(f"--device {name} cannot be used: {problem}", "mend that, or leave --device out")
+        return torch.device(name)
+    found = next(each for each, problem in problems.items() if not problem())
+    if found == "cpu" and shutil.which("nvidia-smi"):
+        terminal.complain(
+            "warning",
+            f"this machine has an NVIDIA driver, but the CPU is used: {_cuda_problem()}\n"
+            "  fix: install the torch build for your driver (https://pytorch.org/get-started), or pass --device cpu",
+        )
+    return torch.device(found)
+
+
+def _show_only_gpu(index: int) -> None:
+    """The Trainer always takes the first visible GPU."""
+    if index and torch.cuda.is_initialized():
+        raise InputError(
+            f"--device cuda:{index} comes too late: this process already uses CUDA",
+            f"set CUDA_VISIBLE_DEVICES={index} before starting Python",
+        )
+    if not torch.cuda.is_initialized():
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
+
+
+def _cuda_problem() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return f"torch {torch.__version__} was built without CUDA"
+    if not torch.cuda.is_available():
+        return f"torch {torch.__version__} finds no GPU: none is visible, or the driver is too old for it"
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
+def _mps_problem() -> str | None:
+    return None if torch.backends.mps.is_available() else "torch finds no Apple GPU"
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return "Apple GPU" if device.type == "mps" else f"CPU, {terminal.plural(torch.get_num_threads(), 'thread')}"
+
+
+def choose_precision(settings: Settings, device: torch.device) -> str:
+    """16 bits only where the hardware has them natively; emulated, they are slower than fp32."""
+    if settings.precision == "fp16" and device.type == "cpu":
+        raise InputError("--precision fp16 needs loss scaling, which a CPU run does not have", "use bf16 or fp32")
+    if settings.precision != "auto":
+        return settings.precision
+    if settings.plain:
+        return "fp32"
+    if device.type == "cuda":
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+    return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large block back to the system, and every step then faults its pages in again."""
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_MAX, 0)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+    elif _GLIBC:
+        _GLIBC.malloc_trim(0)
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize()
+
+
+def memory_in_use(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    return torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss
+
+
+def memory_capacity(device: torch.device) -> int:
+    """The most that `memory_in_use` can reach without paging or failing."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+    capacity = memory_in_use(device) + psutil.virtual_memory().available
+    if device.type == "mps":
+        return min(capacity, torch.mps.recommended_max_memory())
+    # psutil reports the host's memory, even in a container that may use less of it.
+    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if Path(name).is_file() and (limit := Path(name).read_text().strip()).isdigit():
+            capacity = min(capacity, int(limit))
+    return capacity
+
+
+class PeakMemory:
+    """The most memory in use since this was made. Off CUDA it is sampled, at each call of `read`."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.peak = device, 0
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+
+    def read(self) -> int:
+        on_cuda = self.device.type == "cuda"
+        self.peak = max(self.peak, torch.cuda.max_memory_allocated() if on_cuda else memory_in_use(self.device))
+        return self.peak
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in phrases)

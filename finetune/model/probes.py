@@ -1,0 +1,230 @@
+"""Prove each shortcut on the loaded model and device, or do without it.
+
+A shortcut must give the plain path's losses and gradient on a few short sequences. The tolerance is the plain
+path's own rounding: how far it moves when its embeddings are nudged by one unit of the working precision.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from finetune.data.encoded import Encoded, EncodedSet
+from finetune.errors import InputError, first_line
+from finetune.model.attention import Kernel
+from finetune.model.forward import Forward, Model
+from finetune.model.hardware import DTYPES
+from finetune.model.loss import ChunkedLoss
+
+ROUNDINGS_ALLOWED = 4
+# Mixed precision may cost this share of the gradient before it counts as broken for the model.
+MOST_PRECISION_ERROR = 0.5
+LENGTHS = (13, 27, 22)
+UNTRAINED_TAIL = 3
+# Why a shortcut was not even tried.
+UNASKED = PLAIN, IN_FP32 = "--plain was given", "the precision is fp32"
+
+
+class Declined(Exception):
+    """Why a shortcut is not used."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    losses: Tensor
+    gradient: Tensor  # a projection of it: a copy of the whole would not fit beside a large model
+    from_the_future: float  # the share of the inputs' gradient that is on tokens after the last target
+    from_a_neighbour: float  # and on a sequence with no targets
+    without_gradient: list[str]
+
+    def distances(self, other: "Reading") -> np.ndarray:
+        pairs = ((self.losses, other.losses), (self.gradient, other.gradient))
+        return np.array([float((mine - theirs).norm() / theirs.norm().clamp(min=1e-30)) for mine, theirs in pairs])
+
+    @property
+    def finite(self) -> bool:
+        return bool(self.losses.isfinite().all() and self.gradient.isfinite().all())
+
+
+def probe_sequences(data: EncodedSet, max_length: int) -> list[Encoded]:
+    """The user's own tokens. The first sequence has no targets, and the last has none in its tail."""
+    sequences = []
+    for index, wanted in enumerate(LENGTHS):
+        part = data.part(index % len(data.lengths))
+        length = min(wanted, max_length)
+        trained = np.arange(length) > (length if index == 0 else 0)
+        if index == len(LENGTHS) - 1:
+            trained[max(2, length - UNTRAINED_TAIL) :] = False
+        sequences.append(Encoded(part.source, 0, np.resize(part.input_ids[-length:], length), trained))
+    return sequences
+
+
+def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Reading:
+    model = forward.model
+    batch = forward.layout().collate(sequences)
+    taps: list[Tensor] = []
+
+    def tap(_: nn.Module, __: object, embeddings: Tensor) -> Tensor:
+        if embeddings.shape[:2] != batch["input_ids"].shape:
+            return embeddings
+        taps.append(torch.zeros_like(embeddings, requires_grad=True))
+        return embeddings * (1 + nudge * _signs(embeddings.numel(), embeddings).view_as(embeddings)) + taps[-1]
+
+    model.eval()
+    try:
+        with forward.active(), model.get_input_embeddings().register_forward_hook(tap):
+            total, losses = forward(batch)
+            (total / len(losses)).backward()
+        trainable = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
+        gradient = torch.cat([_project(each) for each in trainable.values() if each is not None])
+    finally:
+        model.zero_grad()
+    assert taps[0].grad is not None
+    pull = taps[0].grad.flatten(0, 1).float().norm(dim=1).cpu()
+    (_, first_length, _), *_, (start, length, _) = batch["segments"]
+    future = pull[start + np.flatnonzero(sequences[-1].trained)[-1] : start + length]
+    shares = (float(each.sum() / pull.sum()) for each in (future, pull[:first_length]))
+    missing = [name for name, each in trainable.items() if each is None]
+    return Reading(torch.cat([losses, total.detach().view(1) / len(losses)]).cpu(), gradient.cpu(), *shares, missing)  # type: ignore[call-arg, arg-type]
+
+
+def _signs(count: int, like: Tensor) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return (torch.randint(2, (count,), generator=generator) * 2 - 1).to(like)
+
+
+def _project(gradient: Tensor) -> Tensor:
+    rows = gradient.reshape(-1, gradient.shape[-1] if gradient.ndim > 1 else 1).float()
+    return rows @ _signs(rows.shape[1], rows)
+
+
+class Reference:
+    """The plain path in one precision, to hold shortcuts against."""
+
+    def __init__(self, model: Model, precision: str, sequences: list[Encoded]) -> None:
+        self.plain, self.sequences = Forward(model, precision), sequences
+        self.reading = read(self.plain, sequences)
+        self._tolerance: np.ndarray | None = None
+
+    def require(self, candidate: Forward) -> None:
+        precision = self.plain.precision
+        reading = read(replace(candidate, precision=precision), self.sequences)
+        if reading.from_a_neighbour > self.reading.from_a_neighbour:
+            raise Declined("packed examples see each other in this model")
+        distances = reading.distances(self.reading)
+        unit = torch.finfo(DTYPES[precision]).eps
+        if (distances <= ROUNDINGS_ALLOWED * unit).all():
+            return
+        if self._tolerance is None:
+            rounding = read(self.plain, self.sequences, nudge=unit).distances(self.reading)
+            self._tolerance = ROUNDINGS_ALLOWED * (rounding + unit)
+        if not (distances <= self._tolerance).all():
+            raise Declined(
+                f"in {precision} the losses differ from the plain path's by {distances[0]:.1e} and the gradient by "
+                f"{distances[1]:.1e}, where rounding explains {self._tolerance[0]:.1e} and {self._tolerance[1]:.1e}"
+            )
+
+
+def measure_head(model: Model) -> ChunkedLoss:
+    """Find what the model does to its head's output, by giving it a tiny and a huge value in its place."""
+    head, tiny, huge = model.get_output_embeddings(), 2.0**-12, 2.0**20
+
+    def substitute(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+        known = torch.full_like(logits, tiny, dtype=torch.float32)
+        known[..., 1] = huge
+        return known
+
+    with torch.no_grad(), head.register_forward_hook(substitute):
+        tokens = torch.ones((1, 2), dtype=torch.long, device=model.device)
+        logits = Forward(model).own(input_ids=tokens, attention_mask=tokens, use_cache=False).logits[0, -1]
+    scale, top = float(logits[0]) / tiny, float(logits[1])
+    return ChunkedLoss(head, len(logits), scale, top if top < scale * huge / 2 else None)
+
+
+def _kernels(model: Model) -> list[Kernel]:
+    config = model.config.get_text_config()
+    if not model.is_backend_compatible():
+        raise Declined("this model's attention cannot be replaced")
+    if getattr(config, "attention_chunk_size", None):
+        raise Declined("this model's attention depends on a token's place in the row")
+    return ["varlen", "segments"] if model.device.type == "cuda" else ["segments"]
+
+
+def _attempt(action: Callable[[], None]) -> str | None:
+    """None if it works, else the reason. Any failure of a shortcut only means doing without it."""
+    try:
+        action()
+    except Declined as reason:
+        return str(reason)
+    except Exception as error:
+        return f"it failed on this model ({type(error).__name__}: {first_line(error)})"
+    return None
+
+
+def _references(model: Model, precision: str, sequences: list[Encoded]) -> tuple[list[Reference], str | None]:
+    """The working precision's reference comes last. Also why that is fp32, if mixed precision was wanted."""
+    in_fp32 = all(each.dtype not in (torch.float16, torch.bfloat16) for each in model.parameters())
+    # fp32 is the sharper test: its rounding hides next to nothing.
+    references = [Reference(model, "fp32", sequences)] if in_fp32 else []
+    if precision == "fp32":
+        return references, None
+
+    def add_mixed() -> None:
+        mixed = Reference(model, precision, sequences)
+        if not mixed.reading.finite:
+            raise Declined(f"the loss or gradient of this model is not finite in {precision}")
+        if references and (error := mixed.reading.distances(references[0].reading).max()) > MOST_PRECISION_ERROR:
+            raise Declined(f"in {precision} the gradient of this model is off by {error:.0%}")
+        references.append(mixed)
+
+    reason = _attempt(add_mixed)
+    return references or [Reference(model.float(), "fp32", sequences)], reason
+
+
+def _check_the_model(reference: Reference) -> None:
+    if not reference.reading.finite:
+        raise InputError("the model's loss or gradient is not finite before any training", "check its weights")
+    if reference.reading.from_the_future > max(1e-5, torch.finfo(DTYPES[reference.plain.precision]).eps):
+        raise InputError(
+            "this model lets a token see the tokens after it, so it would learn to copy the answer",
+            "give --model a causal (decoder-only) language model",
+        )
+
+
+@dataclass(frozen=True)
+class Probed:
+    forward: Forward
+    declined: dict[str, str | None]  # by shortcut: None if it is on, else why not
+    without_gradient: list[str]
+
+
+def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = False) -> Probed:
+    """The fastest forward that gives the plain path's result."""
+    references, imprecise = _references(model, precision, sequences)
+    _check_the_model(references[0])
+    best = references[-1].plain
+    declined = {"mixed_precision": imprecise or (None if best.precision != "fp32" else IN_FP32)}
+
+    def adopt(candidate: Forward) -> None:
+        nonlocal best
+        for reference in references:
+            reference.require(candidate)
+        best = candidate
+
+    if plain:
+        declined |= dict.fromkeys(("flat_rows", "chunked_head"), PLAIN)
+    # Most models take both, and one trial is quicker than two.
+    elif not _attempt(lambda: adopt(replace(best, kernel=_kernels(model)[0], objective=measure_head(model)))):
+        declined |= {"flat_rows": None, "chunked_head": None}
+    else:
+
+        def adopt_flat_rows() -> None:
+            *faster, last = _kernels(model)
+            if all(_attempt(lambda kernel=kernel: adopt(replace(best, kernel=kernel))) for kernel in faster):  # type: ignore[misc]
+                adopt(replace(best, kernel=last))
+
+        declined["chunked_head"] = _attempt(lambda: adopt(replace(best, objective=measure_head(model))))
+        declined["flat_rows"] = _attempt(adopt_flat_rows)
+    return Probed(best, declined, references[0].reading.without_gradient)

@@ -1,0 +1,79 @@
+"""The end of a run: final/, proven by loading it back, and the figures."""
+
+import shutil
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from finetune.errors import Failure
+from finetune.files import read_json, write_json
+from finetune.model import hardware
+from finetune.model.origin import Location
+from finetune.model.probes import measure_head
+from finetune.model.saved import open_model
+from finetune.results.record import Run
+from finetune.training import checkpoints
+from finetune.training.build import saved_from
+from finetune.training.session import Session
+
+
+def finish(session: Session, run: Run) -> None:
+    """The session's model is given up, so that two copies are never in memory."""
+    kept = checkpoints.sealed(run.folder)
+    best = checkpoints.best(kept)
+    assert best
+    partial = run.folder / ".final.partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    checkpoints.copy_model(best.path(run.folder), partial)
+    _verify(session, Location(str(partial)), best)
+    shutil.rmtree(run.final, ignore_errors=True)  # from a process that was killed just after this point
+    partial.rename(run.final)
+
+    state = read_json(kept[-1].path(run.folder) / "trainer_state.json")
+    write_json(run.folder / "trainer_state.json", state)
+    trained, evaluated = _results(state["log_history"], best)
+    write_json(run.folder / "train_results.json", trained)
+    write_json(run.folder / "eval_results.json", evaluated)
+    run.update(status="finished", metrics=evaluated | trained)
+
+
+def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) -> None:
+    device, forward = session.device, session.forward
+    for each in session.model.parameters():
+        each.data, each.grad = each.new_empty(0), None
+    hardware.release_memory(device)
+    model = open_model(saved_from(session.job, folder), device, forward.precision)
+    forward = replace(forward, model=model, objective=forward.objective and measure_head(model))
+    losses, expected = forward.losses(session.witnesses).cpu(), torch.tensor(best.witness)
+    # Kernels may differ from those that made the witness, if the run has moved to other hardware.
+    rounding = max(1e-4, 4 * torch.finfo(hardware.DTYPES[forward.precision]).eps)
+    if not (losses - expected).norm() <= rounding * expected.norm().clamp(min=1):
+        raise Failure(
+            f"{best.path(session.folder)} does not load back as the model that was trained: a loss of "
+            f"{expected.mean():.4f} has become {losses.mean():.4f}",
+            "keep that folder, and report the model and the method as a fault of finetune",
+        )
+
+
+def _results(history: list[dict[str, Any]], best: checkpoints.Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
+    steps = [each for each in history if "loss" in each]
+    evaluations = {each["step"]: each for each in history if "eval_loss" in each}
+    tokens, seconds = (sum(each[key] for each in steps) for key in ("tokens", "seconds"))
+    trained = {
+        "steps": len(steps),
+        "skipped_steps": sum("skipped" in each for each in steps),
+        "train_loss": sum(each["loss"] for each in steps) / len(steps),
+        "tokens": tokens,
+        "step_seconds": seconds,
+        "seconds": steps[-1]["elapsed"] + evaluations[steps[-1]["step"]]["eval_runtime"],
+        "tokens_per_second": tokens / seconds,
+        "peak_memory_bytes": max(each["peak_memory_bytes"] for each in steps),
+    }
+    evaluated = {
+        "base_eval_loss": evaluations[0]["eval_loss"],
+        "eval_loss": best.eval_loss,
+        "eval_perplexity": evaluations[best.step]["eval_perplexity"],
+        "best_step": best.step,
+    }
+    return trained, evaluated

@@ -1,0 +1,66 @@
+"""From settings to a job that is ready to train, without loading any weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from finetune import terminal
+from finetune.data.plan import make_plan
+from finetune.data.prepare import prepare
+from finetune.data.tokenizer import load_tokenizer
+from finetune.job import Job
+from finetune.model.load import skeleton
+from finetune.model.memory import Weights
+from finetune.model.method import Method, choose_method
+from finetune.model.origin import Origin, find_model
+from finetune.model.targets import check_targets
+from finetune.settings import Settings
+from finetune.training.arguments import check_arguments, default_optimizer, learning_rates
+
+# Beyond these, a larger micro-batch is hardly faster.
+BATCH_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 32768}
+
+
+@dataclass(frozen=True)
+class TrainingJob(Job):
+    origin: Origin
+    method: Method
+    weights: Weights
+    learning_rate: float
+
+
+def make_job(settings: Settings) -> TrainingJob:
+    check_arguments(settings)
+    origin = find_model(settings)
+    method = choose_method(settings, origin)
+    model = skeleton(origin)
+    if method.adapter and not method.continues:
+        check_targets(model, method.adapter)
+    weights = Weights.of(model)
+
+    if settings.tokenizer:
+        tokenizer = load_tokenizer(str(Path(settings.tokenizer).expanduser()), None, settings)
+    else:
+        location = origin.having("tokenizer_config.json")
+        tokenizer = load_tokenizer(location.name, location.revision, settings)
+    max_length = origin.max_length(settings.max_length, method.virtual_tokens)
+    data = prepare(settings, tokenizer, max_length, origin.stop_ids())
+
+    plan = make_plan(settings, len(data.train))
+    rate = settings.learning_rate or method.default_learning_rate
+    gpu, cpu = (
+        weights.floor(method, "bf16" if settings.precision == "auto" else settings.precision, settings.optim or optim)
+        for optim in map(default_optimizer, ("cuda", "cpu"))
+    )
+    floor = terminal.size(gpu) + (f" on a GPU ({terminal.size(cpu)} on a CPU)" if cpu != gpu else "")
+    facts = {
+        "model": f"{settings.model}, {weights.total / 1e6:,.0f}M parameters, method {method.name}",
+        "memory": f"at least {floor}, before activations",
+    }
+    rates = learning_rates(settings, plan, rate)
+    return TrainingJob(settings, tokenizer, data, plan, rates, facts, origin, method, weights, rate)
+
+
+def first_budget(job: TrainingJob, device: str) -> int:
+    """Where the rehearsal starts from. The plain path takes each step as one batch, if that fits."""
+    whole_step = job.settings.batch_size * int(job.data.train.lengths.max())
+    return job.settings.max_batch_tokens or (whole_step if job.settings.plain else BATCH_TOKENS[device])

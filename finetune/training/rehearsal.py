@@ -1,0 +1,241 @@
+"""Before step 1: try the worst of the run, settle what fits, and measure how long the rest will take.
+
+It leaves no trace. Its optimizer has a learning rate of 0 and is thrown away, and the Trainer seeds again.
+"""
+
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from finetune import terminal
+from finetune.data.collate import micro_batches
+from finetune.errors import InputError, first_line
+from finetune.model import hardware
+from finetune.training.batches import Survey, step_totals, survey
+from finetune.training.checkpoints import flush_and_hash, save_companions
+from finetune.training.session import Session
+
+# The rest is for fragmentation, and for what a step allocates between two looks.
+USABLE_SHARE = 0.9
+TIMED_MICRO_BATCHES = 4
+CHECKPOINTS_AT_ONCE = 3  # the best, the newest, and the one being written
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float  # of the steps that are left, with their evaluations and saves
+    peak_memory_bytes: int
+    disk_bytes: int
+
+
+def rehearse(session: Session, steps_done: int) -> Estimate:
+    """Sets the session's token budget, accumulation and activation checkpointing."""
+    job, stage = session.job, _Stage(session)
+    with session.forward.active():
+        whole = stage.fit()
+        step_seconds = stage.time_steps(whole, steps_done)
+        eval_seconds = stage.time_evaluation()
+    state_bytes = sum(each.nbytes for state in stage.optimizer.state.values() for each in _tensors(state))
+    peak = stage.peak.read()
+    stage.close()
+
+    saves = sum(step > steps_done for step in job.plan.eval_steps())
+    save_seconds, disk = _rehearse_saving(session, state_bytes, min(saves, CHECKPOINTS_AT_ONCE - bool(steps_done)))
+    evaluations = saves + (not steps_done)
+    return Estimate(step_seconds + evaluations * eval_seconds + saves * save_seconds, peak, disk)
+
+
+def _tensors(state: dict[str, Any]) -> list[torch.Tensor]:
+    return [each for each in state.values() if isinstance(each, torch.Tensor)]
+
+
+class _Stage:
+    def __init__(self, session: Session) -> None:
+        self.session, self.model, self.device = session, session.model, session.device
+        self.data = session.job.data
+        hardware.release_memory(self.device)
+        self.capacity = hardware.memory_capacity(self.device)
+        self.peak = hardware.PeakMemory(self.device)
+        try:
+            self.optimizer = session.trainer().create_optimizer()
+        except (ImportError, ValueError) as error:
+            raise InputError(f"--optim {session.optim} cannot be used: {first_line(error)}", "use another") from None
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.0
+
+    def close(self) -> None:
+        self.model.zero_grad()
+        self.optimizer.state.clear()
+        hardware.release_memory(self.device)
+
+    def fit(self) -> Survey:
+        """Halve the budget until the worst micro-batch fits; only then give up speed for checkpointing."""
+        session, job = self.session, self.session.job
+        longest = int(max(self.data.train.lengths.max(), self.data.valid.lengths.max()))
+        wanted = session.max_batch_tokens
+        while True:
+            whole = survey(self.data.train, job.plan, session.layout)
+            if self._fits(whole):
+                session.accumulation = whole.accumulation
+                return whole
+            tried = int(np.prod(session.layout.shape(self.data.train.lengths[whole.largest].tolist())))
+            if min(tried, session.max_batch_tokens) > longest and not job.settings.max_batch_tokens:
+                session.max_batch_tokens = max(longest, min(tried, session.max_batch_tokens) // 2)
+            elif not session.activation_checkpointing and _can_checkpoint(session):
+                _enable_checkpointing(session)
+                session.max_batch_tokens = wanted
+            else:
+                raise self._nothing_fits(longest)
+
+    def _fits(self, whole: Survey) -> bool:
+        self.peak = hardware.PeakMemory(self.device)
+        try:
+            if not self.optimizer.state:
+                self._backward(self.session.witnesses)
+                self._step()
+            # The first micro-batch of a step makes the gradients; the later ones run on top of them.
+            if whole.accumulation > 1:
+                self._backward(self.session.witnesses)
+            for parts in dict.fromkeys(map(tuple, (whole.largest, whole.longest))):
+                self._backward([self.data.train.part(each) for each in parts])
+            if self.data.valid.lengths.max() > self.data.train.lengths[whole.longest].max():
+                self._evaluate([self.data.valid.part(self.data.valid.lengths.argmax())])
+            self._step()
+            if self.peak.read() <= USABLE_SHARE * self.capacity:
+                return True
+        except (RuntimeError, MemoryError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+        self.model.zero_grad()
+        hardware.release_memory(self.device)
+        return False
+
+    def _nothing_fits(self, longest: int) -> InputError:
+        job = self.session.job
+        ways = [f"a --max-length below {longest}, with --overflow drop or split"]
+        if (job.settings.max_batch_tokens or 0) > longest:
+            ways = ["a smaller --max-batch-tokens, or none"]
+        elif job.settings.plain:
+            ways.insert(0, "leave out --plain")
+        ways.append(job.weights.what_would_fit(job.method, self.session.forward.precision, self.capacity / 2))
+        return InputError(
+            f"a step does not fit in {terminal.size(self.capacity)} ({hardware.describe(self.device)}), even with "
+            f"micro-batches of {self.session.max_batch_tokens} tokens",
+            "; or ".join(ways),
+        )
+
+    @contextmanager
+    def _watching(self, parts: Sequence[Any]) -> Iterator[None]:
+        """Only CUDA fails cleanly when memory runs out. Elsewhere, give up before the system pages or kills."""
+        if self.device.type == "cuda":
+            yield
+            return
+        # The model's own loss makes a few fp32 copies of the logits with no module call between them.
+        tokens = int(np.prod(self.session.layout.shape([len(each) for each in parts])))
+        logits = 0 if self.session.forward.objective else 12 * tokens * len(self.model.get_input_embeddings().weight)
+        head, looked = self.model.get_output_embeddings(), 0.0
+
+        def look(module: torch.nn.Module, *_: Any) -> None:
+            nonlocal looked
+            if module is head or time.monotonic() > looked + 0.005:
+                looked = time.monotonic()
+                if self.peak.read() + logits * (module is head) > USABLE_SHARE * self.capacity:
+                    raise MemoryError
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(look):
+            yield
+
+    def _backward(self, parts: Sequence[Any]) -> None:
+        self.model.train()
+        with self._watching(parts):
+            total, losses = self.session.forward(self.session.layout.collate(parts))
+            (total / len(losses)).backward()
+        self.peak.read()
+
+    def _evaluate(self, parts: Sequence[Any]) -> None:
+        with self._watching(parts):
+            self.session.forward.losses(parts)
+
+    def _step(self) -> None:
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        for each in self.model.parameters():
+            if each.grad is not None:
+                each.grad.nan_to_num_(0.0, 0.0, 0.0)  # a rate of 0 times an overflow is not 0
+        if hasattr(self.optimizer, "train"):
+            self.optimizer.train()
+        self.optimizer.step()
+        self.peak.read()
+        self.model.zero_grad()
+
+    def _timed(self, action: Callable[[], None]) -> float:
+        hardware.synchronize(self.device)
+        start = time.perf_counter()
+        action()
+        hardware.synchronize(self.device)
+        return time.perf_counter() - start
+
+    def time_steps(self, whole: Survey, steps_done: int) -> float:
+        """Time the step of median size, or the start of it, and scale that by tokens."""
+        data, plan = self.data.train, self.session.job.plan
+        tokens = step_totals(data, plan, data.lengths)
+        step = int(np.argsort(tokens, kind="stable")[len(tokens) // 2]) + 1
+        groups = micro_batches(data, plan.examples_of(step), self.session.layout)
+        groups = groups[:: -(-len(groups) // TIMED_MICRO_BATCHES)]
+        seconds = sum(self._timed(lambda group=group: self._backward([*map(data.part, group)])) for group in groups)  # type: ignore[misc]
+        per_token = seconds / sum(data.lengths[group].sum() for group in groups)
+        return float(per_token * tokens[steps_done:].sum() + self._timed(self._step) * (plan.steps - steps_done))
+
+    def time_evaluation(self) -> float:
+        data = self.data.valid
+        groups = self.session.layout.cut(data.lengths)
+        group = groups[(len(groups) - 1) // 2]
+        seconds = self._timed(lambda: self._evaluate([*map(data.part, group)]))
+        return float(seconds * data.lengths.sum() / data.lengths[group].sum())
+
+
+def _can_checkpoint(session: Session) -> bool:
+    # Prefix tuning reaches the layers through the cache, which checkpointing turns off.
+    return session.model.supports_gradient_checkpointing and session.job.method.name.lstrip("q") != "prefix_tuning"
+
+
+def _enable_checkpointing(session: Session) -> None:
+    model = session.model
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+    session.activation_checkpointing = True
+
+
+def _rehearse_saving(session: Session, state_bytes: int, checkpoints: int) -> tuple[float, int]:
+    """The seconds of one save, and the most disk that the run will take."""
+
+    def require(needed: int) -> None:
+        if needed > (free := shutil.disk_usage(session.folder).free):
+            raise InputError(
+                f"the run needs {terminal.size(needed)} of disk for {terminal.plural(checkpoints, 'checkpoint')}, "
+                f"and {terminal.size(free)} is free at {session.folder}",
+                "free some space, give an --output-dir on a larger disk, or train an adapter (--method lora)",
+            )
+
+    require(checkpoints * (state_bytes + sum(each.nbytes for each in session.model.parameters() if each.requires_grad)))
+    with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=session.folder) as name:
+        start = time.perf_counter()
+        try:
+            session.model.save_pretrained(name)
+        except ValueError as error:
+            raise InputError(f"this model cannot be saved: {first_line(error)}", "mend its config files") from None
+        saved = time.perf_counter()
+        save_companions(session.job, session.model, Path(name))
+        written = time.perf_counter()
+        model_bytes = sum(each.stat().st_size for each in Path(name).rglob("*"))
+        flush_and_hash(Path(name))
+        per_byte = (time.perf_counter() - written + saved - start) / model_bytes
+    require(disk := checkpoints * (model_bytes + state_bytes))
+    return written - saved + per_byte * (model_bytes + state_bytes), disk

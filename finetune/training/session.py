@@ -1,0 +1,82 @@
+"""A job with its model loaded, and the choices that were made for this hardware."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import EvalPrediction, PrinterCallback, Trainer, TrainerCallback
+
+from finetune.data.collate import Layout
+from finetune.data.encoded import Encoded
+from finetune.model.forward import Forward, Model
+from finetune.training.arguments import training_arguments
+from finetune.training.batches import Collator, EvalBatches, TrainBatches
+from finetune.training.job import TrainingJob
+
+
+@dataclass
+class Session:
+    job: TrainingJob
+    folder: Path
+    forward: Forward
+    optim: str
+    witnesses: list[Encoded]
+    max_batch_tokens: int
+    accumulation: int = 1
+    activation_checkpointing: bool = False
+
+    @property
+    def model(self) -> Model:
+        return self.forward.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def layout(self) -> Layout:
+        return self.forward.layout(self.max_batch_tokens)
+
+    def choices(self) -> dict[str, Any]:
+        return {
+            "precision": self.forward.precision,
+            "optim": self.optim,
+            "flat": self.layout.flat,
+            "max_batch_tokens": self.max_batch_tokens,
+            "micro_batches_per_step": self.accumulation,
+            "activation_checkpointing": self.activation_checkpointing,
+        }
+
+    def trainer(self, callbacks: Iterable[TrainerCallback] = (), **arguments: Any) -> Trainer:
+        job = self.job
+        trainer = Trainer(
+            self.model,
+            training_arguments(
+                job.settings,
+                job.plan,
+                job.learning_rate,
+                self.folder,
+                self.device.type,
+                optim=self.optim,
+                gradient_accumulation_steps=self.accumulation,
+                # The forward has its own autocast; of the Trainer's mixed precision it needs only the loss scale.
+                fp16=self.forward.precision == "fp16",
+                **arguments,
+            ),
+            data_collator=Collator(self.layout),
+            train_dataset=TrainBatches(job.data.train, job.plan, self.layout, self.accumulation),
+            eval_dataset=EvalBatches(job.data.valid, self.layout),
+            compute_metrics=_mean_over_tokens,
+            callbacks=list(callbacks),
+        )
+        trainer.remove_callback(PrinterCallback)
+        return trainer
+
+
+def _mean_over_tokens(sums_and_counts: EvalPrediction) -> dict[str, float]:
+    """In place of the Trainer's mean of batch means, which moves with the batching."""
+    loss = sums_and_counts.predictions.sum(dtype=np.float64) / sums_and_counts.label_ids.sum()
+    return {"loss": float(loss), "perplexity": float(np.exp(min(loss, 700)))}
