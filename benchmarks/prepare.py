@@ -101,9 +101,11 @@ def at_scale(data: Path, shape: str, rows: int) -> None:
         path = Path(folder) / f"{shape}.jsonl"
         write_rows(data, shape, rows, path)
         work = partial(ours, path, load_tokenizer(MODEL, None, Settings(model=MODEL)))
-        first, second = seconds(work, folder), seconds(work, folder)
+        start = time.process_time()
+        first, cpu, second = seconds(work, folder), time.process_time() - start, seconds(work, folder)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    print(f"{shape}: {rows:,} rows in {first:.0f} s, again in {second:.1f} s; peak memory {peak / 1e9:.2f} GB")
+    times = f"{first:.0f} s ({cpu:.0f} s of CPU), again in {second:.1f} s"
+    print(f"{shape}: {rows:,} rows in {times}; peak memory {peak / 1e9:.2f} GB", flush=True)
 
 
 def main() -> None:

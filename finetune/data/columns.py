@@ -28,8 +28,8 @@ PAIRS = (
     ("prompt", "response"),
     ("input", "output"),
 )
-# Braces around anything with a quote, a colon or another brace are JSON or code, and stay as they are.
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"':\n]*[^{}\"':\s][ ]*)\}")
+# Braces that are empty or hold a quoted key are JSON, and stay as they are.
+_FIELD = re.compile(r"""\{\{|\}\}|\{ *([^{}"'\\\s][^{}"\\\n]*)\}""")
 
 
 @dataclass(frozen=True)

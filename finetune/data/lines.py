@@ -98,7 +98,7 @@ def _joined(lines: Iterable[Row], file: File, settings: Settings) -> Row:
         first = first or number
         size += len(line) + 1
         if size > MAX_ROW_CHARACTERS + 1:
-            return Row(first, BadRow(TOO_LARGE))
+            return Row(first, BadRow(f"{TOO_LARGE}; break it into lines or paragraphs, and see --sample-by"))
         if settings.escapes is None and (found := not_a_newline(line)):
             raise InputError(
                 f"{file.label}:{number} holds {found}, which would break if \\n were read as a newline",

@@ -55,7 +55,7 @@ class Reading:
         for number, value in _rows(file, self.settings):
             self.position = before + number
             source = f"{file.label}:{number}"
-            if isinstance(value, dict) and all(map(is_blank, value.values())):
+            if isinstance(value, dict) and _is_empty(value):
                 value = BLANK
             if isinstance(value, dict) and columns is None:
                 columns = match_columns(value, self.settings)
@@ -104,6 +104,11 @@ def _plain_names(
         if names.count(name) > 1:
             raise BadRow(f"two columns are named {name}, apart from case and spaces")
     return names, {name: name in optional for name in names if name not in needed}
+
+
+def _is_empty(row: dict[str, Any]) -> bool:
+    """As an exported spreadsheet's empty row is. A lone null is a missing value instead."""
+    return all(map(is_blank, row.values())) and list(row.values()) not in ([], [None])
 
 
 def _checked_size(example: Example) -> int:

@@ -14,6 +14,7 @@ ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
+_WEIGHT_KEYS = ("weight", "train", "training", "loss")
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -93,7 +94,7 @@ def _reply(raw: dict[str, Any], content: Any) -> Message:
         message["reasoning"] = "\n".join(dict.fromkeys(thoughts))
     if calls := as_list(raw.get("tool_calls") or raw.get("function_call"), "the tool call"):
         message["tool_calls"] = [_call(call) for call in calls]
-    weight = raw.get("weight", 1)
+    weight = next((raw[key] for key in _WEIGHT_KEYS if key in raw), 1)
     if weight not in (0, 1, "0", "1"):
         raise BadRow(f"its weight is {as_typed(weight)[:40]}, and only 0 and 1 have a meaning")
     if weight in (0, "0"):
