@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import json
 import operator
 import os
@@ -23,6 +24,9 @@ from finetune.settings import flag
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows has a legacy encoding
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         name, values = parse(sys.argv[1:] if argv is None else list(argv))
         COMMANDS[name].function(**values)

@@ -19,3 +19,4 @@ class Job:
     plan: Plan
     learning_rates: list[float]  # of every step, from the scheduler that training uses
     facts: dict[str, str]  # lines for the summary, by label: the model, the memory floor
+    context: int | None  # the most tokens that the model can take, if it has a limit

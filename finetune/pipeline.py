@@ -9,7 +9,7 @@ from finetune.checks import Finding, enforce, refuse_unknown_checks, run_checks
 from finetune.data.collate import Layout
 from finetune.errors import InputError
 from finetune.model import hardware
-from finetune.preview import show_preview, write_previews
+from finetune.previews import show_preview, write_previews
 from finetune.results.folder import claim
 from finetune.results.record import Run
 from finetune.results.summary import show_ending, show_setup

@@ -30,7 +30,7 @@ def make_job(rows, valid=None, tokenizer=None, **settings):
     data = prepare(settings, tokenizer, settings.max_length or 4096, [])
     plan = make_plan(settings, len(data.train))
     rates = [5e-5 * (1 - step / plan.steps) for step in range(plan.steps)]
-    return Job(settings, tokenizer, data, plan, rates, {"model": "a small one"})
+    return Job(settings, tokenizer, data, plan, rates, {"model": "a small one"}, tokenizer.model_max_length)
 
 
 def qa(prompt, completion):

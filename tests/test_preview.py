@@ -13,8 +13,8 @@ from finetune.checks import enforce, run_checks
 from finetune.data.collate import Layout
 from finetune.errors import InputError
 from finetune.files import write_atomically
-from finetune.preview import show_preview, write_previews
-from finetune.preview.tokens import Piece, Speller, abridge, visible
+from finetune.previews import show_preview, write_previews
+from finetune.previews.tokens import Piece, Speller, abridge, visible
 
 FLAT, PADDED = Layout(flat=True, max_tokens=128), Layout(flat=False, max_tokens=128)
 SPELLER_TOKENIZER = build()

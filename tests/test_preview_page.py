@@ -15,8 +15,8 @@ from small_jobs import make_job, qa, sums
 
 from finetune.checks import Finding, run_checks
 from finetune.data.collate import Layout, place_step
-from finetune.preview import charts, write_previews
-from finetune.preview.tensors import tensor_map
+from finetune.previews import charts, write_previews
+from finetune.previews.tensors import tensor_map
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "</script><script>document.title='run'</script><img src=x onerror=\"document.title='run'\">{{ 7 * 7 }}&amp;"

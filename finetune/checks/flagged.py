@@ -23,8 +23,8 @@ def _unusable(job: Job, name: str, one: str, many: str, fix: str) -> Problem | N
 
 
 def _length_that_fits(job: Job, name: str) -> str:
-    longest, context = job.data.flags[name].most_tokens, job.tokenizer.model_max_length
-    if job.data.format.max_length <= context < longest:
+    longest, context = job.data.flags[name].most_tokens, job.context
+    if context and job.data.format.max_length <= context < longest:
         return f"shorten them, as the longest has {longest:,} tokens and the model takes {context:,}"
     return f"--max-length {longest} keeps them whole"
 

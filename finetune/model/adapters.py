@@ -55,6 +55,11 @@ def _train_rows(model: Model, adapter: dict[str, Any], rows: list[int]) -> dict[
         return {}  # the user has seen to them
     if adapter["peft_type"] == "LORA":
         return {"trainable_token_indices": dict.fromkeys(names[:1] if _is_tied(model) else names, rows)}
+    if "num_virtual_tokens" in adapter:
+        raise InputError(
+            f"the data has tokens that this model was never trained on, and {adapter['peft_type']} cannot train them",
+            "use --method lora, or a model that knows its chat template",
+        )
     # Other methods can only train the two layers whole.
     return {"modules_to_save": [*(adapter.get("modules_to_save") or ()), *names]}
 

@@ -38,9 +38,9 @@ class Forward:
         if self.kernel:
             inputs["position_ids"] = batch["position_ids"].to(device)
             inputs["segments"] = attention.Segments(batch["segments"], width, self.kernel, device)
-        else:
-            lengths = torch.from_numpy(batch["segments"][:, 1:2])
-            inputs["attention_mask"] = (torch.arange(width) < lengths).long().to(device)
+        # In a flat row the mask only keeps the padding out of a mixture of experts' balancing loss.
+        filled = torch.from_numpy(batch["segments"][:, 1].reshape(len(input_ids), -1).sum(axis=1, keepdims=True))
+        inputs["attention_mask"] = (torch.arange(width) < filled).long().to(device)
         with self.autocast():
             if self.objective is None:
                 return self._own_loss(inputs, positions, targets)

@@ -1,7 +1,6 @@
 """The device, the precision that suits it, and its memory."""
 
 import ctypes
-import gc
 import os
 import platform
 import re
@@ -98,7 +97,6 @@ def keep_freed_memory() -> None:
 
 
 def release_memory(device: torch.device) -> None:
-    gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
     elif _GLIBC:

@@ -80,19 +80,22 @@ class Origin:
         ids = self.generation_config().eos_token_id
         return [ids] if isinstance(ids, int) else list(ids or [])
 
-    def max_length(self, wanted: int | None, virtual_tokens: int = 0) -> int:
+    def context(self, virtual_tokens: int = 0) -> int | None:
+        """The most tokens that the model can take, if it has a limit."""
         text = self.config.get_text_config()
-        names = ("max_position_embeddings", "max_seq_len", "context_length")
-        context = next((value for name in names if (value := getattr(text, name, None) or 0) > 0), None)
-        if context is None:
-            return wanted or DEFAULT_MAX_LENGTH
-        context -= virtual_tokens
-        if wanted and wanted > context:
-            raise InputError(
-                f"--max-length {wanted} is more than the {context} tokens that this model can take",
-                f"use --max-length {context} or less",
-            )
-        return wanted or min(context, DEFAULT_MAX_LENGTH)
+        limits = (
+            getattr(text, name, None) or 0 for name in ("max_position_embeddings", "max_seq_len", "context_length")
+        )
+        return next((each - virtual_tokens for each in limits if each > 0), None)
+
+
+def choose_max_length(wanted: int | None, context: int | None) -> int:
+    if wanted and context and wanted > context:
+        raise InputError(
+            f"--max-length {wanted} is more than the {context} tokens that this model can take",
+            f"use --max-length {context} or less",
+        )
+    return wanted or min(context or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
 
 
 def find_model(settings: Settings) -> Origin:

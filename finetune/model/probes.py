@@ -4,14 +4,15 @@ A shortcut must give the plain path's losses and gradient on a few short sequenc
 path's own rounding: how far it moves when its embeddings are nudged by one unit of the working precision.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from finetune.data.encoded import Encoded, EncodedSet
+from finetune.data.encoded import Encoded
 from finetune.errors import InputError, first_line
 from finetune.model.attention import Kernel
 from finetune.model.forward import Forward, Model
@@ -48,11 +49,11 @@ class Reading:
         return bool(self.losses.isfinite().all() and self.gradient.isfinite().all())
 
 
-def probe_sequences(data: EncodedSet, max_length: int) -> list[Encoded]:
+def probe_sequences(parts: list[Encoded], max_length: int) -> list[Encoded]:
     """The user's own tokens. The first sequence has no targets, and the last has none in its tail."""
     sequences = []
     for index, wanted in enumerate(LENGTHS):
-        part = data.part(index % len(data.lengths))
+        part = parts[index % len(parts)]
         length = min(wanted, max_length)
         trained = np.arange(length) > (length if index == 0 else 0)
         if index == len(LENGTHS) - 1:
@@ -74,7 +75,7 @@ def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Read
 
     model.eval()
     try:
-        with forward.active(), model.get_input_embeddings().register_forward_hook(tap):
+        with forward.active(), _without_balancing(model), model.get_input_embeddings().register_forward_hook(tap):
             total, losses = forward(batch)
             (total / len(losses)).backward()
         trainable = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
@@ -88,6 +89,19 @@ def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Read
     shares = (float(each.sum() / pull.sum()) for each in (future, pull[:first_length]))
     missing = [name for name, each in trainable.items() if each is None]
     return Reading(torch.cat([losses, total.detach().view(1) / len(losses)]).cpu(), gradient.cpu(), *shares, missing)  # type: ignore[call-arg, arg-type]
+
+
+@contextmanager
+def _without_balancing(model: Model) -> Iterator[None]:
+    """A mixture of experts' balancing loss ties every token to every other, and depends on the batching."""
+    config = model.config.get_text_config()
+    if balanced := getattr(config, "output_router_logits", False):
+        config.output_router_logits = False
+    try:
+        yield
+    finally:
+        if balanced:
+            config.output_router_logits = True
 
 
 def _signs(count: int, like: Tensor) -> Tensor:

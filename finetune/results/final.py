@@ -12,7 +12,7 @@ from finetune.model import hardware
 from finetune.model.origin import Location
 from finetune.model.probes import measure_head
 from finetune.model.saved import open_model
-from finetune.results.record import Run
+from finetune.results.record import VALIDATION, Run
 from finetune.training import checkpoints
 from finetune.training.build import saved_from
 from finetune.training.session import Session
@@ -30,6 +30,7 @@ def finish(session: Session, run: Run) -> None:
     shutil.rmtree(run.final, ignore_errors=True)  # from a process that was killed just after this point
     partial.rename(run.final)
 
+    shutil.copyfile(session.job.data.cache / "valid.arrow", run.folder / VALIDATION)
     state = read_json(kept[-1].path(run.folder) / "trainer_state.json")
     write_json(run.folder / "trainer_state.json", state)
     trained, evaluated = _results(state["log_history"], best)

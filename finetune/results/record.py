@@ -11,6 +11,8 @@ from finetune.files import read_json, write_json
 
 FORMAT_VERSION = 1
 NAME = "run.json"
+# The encoded validation examples: a finished run can be scored without its data files.
+VALIDATION = "validation.arrow"
 
 
 @dataclass

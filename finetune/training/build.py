@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 import torch
-from transformers import PreTrainedTokenizerBase, set_seed
+from transformers import set_seed
 
 from finetune.data.encoded import EncodedSet
+from finetune.errors import InputError
 from finetune.model import adapters
 from finetune.model.forward import Forward, Model
 from finetune.model.load import freeze_towers, grow_vocabulary, load_base
@@ -38,12 +39,21 @@ def build_model(job: TrainingJob, device: torch.device, precision: str, checkpoi
             model = adapters.merge(model).requires_grad_(True)
             freeze_towers(model)
     used = np.union1d(_ids_in(job.data.train), _ids_in(job.data.valid))
-    old_rows = len(model.get_input_embeddings().weight)
-    if used[-1] >= old_rows:
+    rows = len(model.get_input_embeddings().weight)
+    new = sorted({*used[used >= rows].tolist(), *job.data.format.added_token_ids})
+    if new and new[-1] >= rows:
+        if method.continues:
+            raise InputError(
+                f"{job.tokenizer.convert_ids_to_tokens(new[-1])} is new, and the saved adapter has no row for it",
+                "merge that adapter with `finetune export`, and train a new one on the result",
+            )
         grow_vocabulary(model, len(job.tokenizer))
     if method.adapter and not origin.adapter:
-        rows = _rows_to_train(Forward(model, precision), job.tokenizer, job.data.train, used, old_rows)
-        model = adapters.add_adapter(model, method.adapter, origin.base, job.plan.steps, rows)
+        special = np.intersect1d(used, list(job.tokenizer.added_tokens_decoder)).tolist()
+        in_template = job.data.format.kind == "chat"
+        untrained = new or (in_template and _any_untrained(Forward(model, precision), job.data.train, special))
+        to_train = sorted({*special, *new}) if untrained else []
+        model = adapters.add_adapter(model, method.adapter, origin.base, job.plan.steps, to_train)
     _settle_generation(model, job)
     return model
 
@@ -53,26 +63,22 @@ def _ids_in(data: EncodedSet) -> np.ndarray:
     return np.unique(np.concatenate(list(chunks)))
 
 
-def _rows_to_train(
-    forward: Forward, tokenizer: PreTrainedTokenizerBase, data: EncodedSet, used: np.ndarray, old_rows: int
-) -> list[int]:
-    """The added tokens in the data, if some are new, or if the model does no better than chance on one.
+def _any_untrained(forward: Forward, data: EncodedSet, tokens: list[int]) -> bool:
+    """Whether the model does worse than chance on one of these tokens.
 
     An adapter alone can hardly teach a model to end its turn with a token whose rows were never trained.
     """
-    added = np.intersect1d(used, list(tokenizer.added_tokens_decoder))
-    if used[-1] >= old_rows:
-        return np.union1d(added, used[used >= old_rows]).tolist()
     losses: dict[int, list[float]] = {}
     for index in np.argsort(data.lengths, kind="stable")[:SAMPLED_EXAMPLES]:
         part = data.part(index)
         ids, trained = part.input_ids[-LONGEST_SAMPLE:], part.trained[-LONGEST_SAMPLE:]
-        trained = trained & np.isin(ids, added) & (np.arange(len(ids)) > 0)
+        trained = trained & np.isin(ids, tokens) & (np.arange(len(ids)) > 0)
         if trained.any():
             each = forward.losses([replace(part, input_ids=ids, trained=trained)])
             for token, loss in zip(ids[trained].tolist(), each.tolist(), strict=True):
                 losses.setdefault(token, []).append(loss)
-    return added.tolist() if any(np.median(each) > math.log(old_rows) for each in losses.values()) else []
+    chance = math.log(len(forward.model.get_input_embeddings().weight))
+    return any(np.median(each) > chance for each in losses.values())
 
 
 def _settle_generation(model: Model, job: TrainingJob) -> None:

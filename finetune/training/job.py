@@ -11,7 +11,7 @@ from finetune.job import Job
 from finetune.model.load import skeleton
 from finetune.model.memory import Weights
 from finetune.model.method import Method, choose_method
-from finetune.model.origin import Origin, find_model
+from finetune.model.origin import Origin, choose_max_length, find_model
 from finetune.model.targets import check_targets
 from finetune.settings import Settings
 from finetune.training.arguments import check_arguments, default_optimizer, learning_rates
@@ -42,8 +42,8 @@ def make_job(settings: Settings) -> TrainingJob:
     else:
         location = origin.having("tokenizer_config.json")
         tokenizer = load_tokenizer(location.name, location.revision, settings)
-    max_length = origin.max_length(settings.max_length, method.virtual_tokens)
-    data = prepare(settings, tokenizer, max_length, origin.stop_ids())
+    context = origin.context(method.virtual_tokens)
+    data = prepare(settings, tokenizer, choose_max_length(settings.max_length, context), origin.stop_ids())
 
     plan = make_plan(settings, len(data.train))
     rate = settings.learning_rate or method.default_learning_rate
@@ -57,7 +57,7 @@ def make_job(settings: Settings) -> TrainingJob:
         "memory": f"at least {floor}, before activations",
     }
     rates = learning_rates(settings, plan, rate)
-    return TrainingJob(settings, tokenizer, data, plan, rates, facts, origin, method, weights, rate)
+    return TrainingJob(settings, tokenizer, data, plan, rates, facts, context, origin, method, weights, rate)
 
 
 def first_budget(job: TrainingJob, device: str) -> int:

@@ -3,6 +3,7 @@
 It leaves no trace. Its optimizer has a learning rate of 0 and is thrown away, and the Trainer seeds again.
 """
 
+import gc
 import shutil
 import tempfile
 import time
@@ -107,7 +108,7 @@ class _Stage:
             for parts in dict.fromkeys(map(tuple, (whole.largest, whole.longest))):
                 self._backward([self.data.train.part(each) for each in parts])
             if self.data.valid.lengths.max() > self.data.train.lengths[whole.longest].max():
-                self._evaluate([self.data.valid.part(self.data.valid.lengths.argmax())])
+                self._evaluate([self.data.valid.part(int(self.data.valid.lengths.argmax()))])
             self._step()
             if self.peak.read() <= USABLE_SHARE * self.capacity:
                 return True
@@ -115,6 +116,7 @@ class _Stage:
             if not hardware.is_out_of_memory(error):
                 raise
         self.model.zero_grad()
+        gc.collect()  # the exception's frames hold the activations
         hardware.release_memory(self.device)
         return False
 

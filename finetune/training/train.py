@@ -33,7 +33,9 @@ def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkp
 
     hardware.keep_freed_memory()
     model = build_model(job, device, precision, Location(str(start.path(run.folder))) if start else None)
-    sequences = probe_sequences(job.data.train, job.data.format.max_length)
+    sequences = probe_sequences(
+        [*map(job.data.train.part, range(min(3, len(job.data.train))))], job.data.format.max_length
+    )
     probed = probe(model, precision, sequences, settings.plain)
     if job.method.adapter:
         require_gradients(model, probed.without_gradient)

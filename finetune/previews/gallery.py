@@ -9,8 +9,8 @@ import pyarrow.compute as pc
 from finetune.checks import Finding
 from finetune.data.collate import Placed
 from finetune.job import Job
-from finetune.preview import samples
-from finetune.preview.tokens import Piece, Speller
+from finetune.previews import samples
+from finetune.previews.tokens import Piece, Speller
 
 FLAGGED_FOR_EACH_FINDING = 5
 FLAGGED = 60

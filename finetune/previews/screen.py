@@ -10,9 +10,9 @@ from finetune import terminal
 from finetune.checks import Finding
 from finetune.data.collate import Placed
 from finetune.job import Job
-from finetune.preview import samples
-from finetune.preview.summary import summary
-from finetune.preview.tokens import Piece, Speller, visible
+from finetune.previews import samples
+from finetune.previews.summary import summary
+from finetune.previews.tokens import Piece, Speller, visible
 from finetune.terminal import plural
 
 EXAMPLES = 3

@@ -5,12 +5,12 @@ from collections import Counter
 from finetune.checks import CHECKS, Finding
 from finetune.data.collate import Layout, Placed
 from finetune.job import Job
-from finetune.preview import charts, samples
-from finetune.preview.gallery import gallery
-from finetune.preview.render import render
-from finetune.preview.summary import summary
-from finetune.preview.tensors import tensor_map
-from finetune.preview.tokens import abridge
+from finetune.previews import charts, samples
+from finetune.previews.gallery import gallery
+from finetune.previews.render import render
+from finetune.previews.summary import summary
+from finetune.previews.tensors import tensor_map
+from finetune.previews.tokens import abridge
 
 MOST_BYTES = 1_900_000
 # What the page holds when there is room.

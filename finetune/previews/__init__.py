@@ -6,8 +6,8 @@ from finetune.checks import Finding
 from finetune.data.collate import Layout, place_step
 from finetune.files import write_atomically
 from finetune.job import Job
-from finetune.preview import jsonl, page, samples
-from finetune.preview.screen import show_preview
+from finetune.previews import jsonl, page, samples
+from finetune.previews.screen import show_preview
 
 __all__ = ["show_preview", "write_previews"]
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from finetune.preview.tokens import visible
+from finetune.previews.tokens import visible
 from finetune.terminal import plural
 
 _environment = Environment(
-    loader=PackageLoader("finetune.preview"),
+    loader=PackageLoader("finetune.previews"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,

@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune.data.collate import Placed
 from finetune.data.encoded import IGNORED
-from finetune.preview.tokens import decode
+from finetune.previews.tokens import decode
 
 
 def lines(tokenizer: PreTrainedTokenizerBase, sequences: Iterable[Placed], with_places: bool) -> Iterator[str]:

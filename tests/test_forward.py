@@ -1,0 +1,158 @@
+"""The fast path against the model's own loss and gradient on single examples."""
+
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+
+from finetune import InputError
+from finetune.model import attention, loss, probes
+from finetune.model.forward import Forward
+
+PACKED = ["llama", "tied", "gpt2", "gemma2", "cohere", "granite", "phi", "mistral", "mixtral", "gpt_oss", "gemma3"]
+PADDED = ["bloom", "lfm2", "mamba"]
+
+
+def probed(model, precision="fp32", **options):
+    parts = tiny.sequences([40, 40, 40])
+    return probes.probe(model, precision, probes.probe_sequences(parts, 256), **options)
+
+
+def loss_and_gradients(forward, parts):
+    with forward.active():
+        total, losses = forward(forward.layout().collate(parts))
+        return total.detach() / len(losses), tiny.gradients(forward.model, total / len(losses))
+
+
+def assert_equals_single_examples(forward, parts):
+    expected = tiny.one_by_one(forward.model, parts)
+    expected_gradients = tiny.gradients(forward.model, expected)
+    actual, actual_gradients = loss_and_gradients(forward, parts)
+    torch.testing.assert_close(actual, expected.detach(), rtol=1e-5, atol=0)
+    torch.testing.assert_close(actual_gradients, expected_gradients, rtol=1e-4, atol=2e-6)
+
+
+@pytest.mark.parametrize("name", PACKED + PADDED)
+def test_the_fast_path_has_the_loss_and_gradient_of_single_examples(name, monkeypatch):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 20 * tiny.VOCABULARY)
+    monkeypatch.setattr(loss, "LOGITS_PER_CPU_BLOCK", 7 * tiny.VOCABULARY)
+    result = probed(tiny.model(name))
+    assert result.declined["chunked_head"] is None
+    assert (result.declined["flat_rows"] is None) == (name in PACKED), result.declined
+    assert_equals_single_examples(result.forward, tiny.sequences([70, 2, 33, 5, 18], seed=1))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "gemma3"])
+def test_the_plain_path_has_the_loss_and_gradient_of_single_examples(name):
+    forward = probed(tiny.model(name), plain=True).forward
+    assert (forward.kernel, forward.objective) == (None, None)
+    assert_equals_single_examples(forward, tiny.sequences([70, 2, 33], seed=2))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gemma3"])
+def test_the_shortcuts_hold_in_bf16(name):
+    result = probed(tiny.model(name), "bf16")
+    assert result.declined == {"mixed_precision": None, "flat_rows": None, "chunked_head": None}
+
+
+def test_the_fp16_head_has_the_gradient_of_the_full_logits():
+    model, parts = tiny.model(), tiny.sequences([30, 12])
+    plain = Forward(model, "fp16")
+    actual = loss_and_gradients(replace(plain, objective=probes.measure_head(model)), parts)
+    torch.testing.assert_close(actual, loss_and_gradients(plain, parts), rtol=1e-2, atol=1e-3)
+
+
+def test_a_row_with_no_room_left_for_padding_works():
+    assert_equals_single_examples(probed(tiny.model()).forward, tiny.sequences([40, 24]))
+
+
+def test_a_balancing_loss_is_trained_on_but_is_not_in_the_targets_losses():
+    model, parts = tiny.model("balanced"), tiny.sequences([40])
+    forward = probed(model).forward
+    assert_equals_single_examples(forward, parts)
+    assert tiny.one_by_one(model, parts) > forward.losses(parts).mean() + 0.4
+
+
+def test_the_head_never_sees_more_than_a_chunk_or_an_untrained_position(monkeypatch):
+    monkeypatch.setitem(loss.LOGITS_PER_CHUNK, "cpu", 16 * tiny.VOCABULARY)
+    model, parts, rows = tiny.model(), tiny.sequences([70, 50]), []
+    forward = probed(model).forward
+    model.lm_head.register_forward_hook(lambda _, __, logits: rows.append(logits.shape[:-1].numel()))
+    loss_and_gradients(forward, parts)
+    assert max(rows) <= 16
+    assert sum(rows) == 1 + sum(part.trained.sum() for part in parts)
+
+
+def test_a_model_that_leaks_between_packed_examples_says_so():
+    assert "see each other" in probed(tiny.model("lfm2")).declined["flat_rows"]
+
+
+def test_attention_that_is_slightly_wrong_is_caught(monkeypatch):
+    sdpa = attention._sdpa
+    monkeypatch.setattr(attention, "_sdpa", lambda q, *rest: sdpa(q * 1.01, *rest))
+    result = probed(tiny.model(), "bf16")
+    assert "differ from the plain path" in result.declined["flat_rows"]
+    assert result.forward.kernel is None
+    assert result.forward.objective is not None
+
+
+def test_a_head_with_a_loss_of_its_own_keeps_it():
+    model = tiny.model()
+    own = model.loss_function
+    model.loss_function = lambda logits, **rest: own(logits, **rest) + 0.1 * model.lm_head.weight.square().mean()
+    result = probed(model)
+    assert "differ from the plain path" in result.declined["chunked_head"]
+    assert_equals_single_examples(result.forward, tiny.sequences([30, 9]))
+
+
+def test_a_shortcut_that_raises_gives_way_with_the_reason(monkeypatch):
+    monkeypatch.setattr(attention, "_sdpa", lambda *_: 1 / 0)
+    model = tiny.model()
+    assert "ZeroDivisionError" in probed(model).declined["flat_rows"]
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_a_model_that_overflows_fp16_is_trained_in_fp32():
+    model = tiny.model()
+    model.model.layers[0].mlp.up_proj.weight.data *= 1e6
+    result = probed(model, "fp16")
+    assert "not finite in fp16" in result.declined["mixed_precision"]
+    assert result.forward.precision == "fp32"
+
+
+def test_a_model_that_sees_the_future_is_refused():
+    with pytest.raises(InputError, match="see the tokens after it"):
+        probed(tiny.model("bert"))
+
+
+def reference_varlen(q, k, v, query_bounds, key_bounds, max_q, max_k, *, scale, window_size):
+    """The documented meaning of torch's CUDA kernel: the causal mask is aligned to the last key."""
+    assert q.shape[1] == k.shape[1]
+    assert query_bounds.dtype == key_bounds.dtype == torch.int32
+    assert (max_q, max_k, len(q), len(k)) == (
+        *(each.diff().max() for each in (query_bounds, key_bounds)),
+        query_bounds[-1],
+        key_bounds[-1],
+    )
+    outputs = []
+    for a, b, c, d in zip(query_bounds, query_bounds[1:], key_bounds, key_bounds[1:], strict=False):
+        back = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
+        visible = (back >= -window_size[1]) & ((back <= window_size[0]) | (window_size[0] < 0))
+        scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]).float() * scale
+        outputs.append(
+            torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1).to(v.dtype), v[c:d])
+        )
+    return torch.cat(outputs)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+def test_the_cuda_kernel_is_called_as_it_is_documented(name, monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", reference_varlen)
+    monkeypatch.setattr(probes, "_kernels", lambda _: ["varlen", "segments"])
+    assert probed(tiny.model(name), "bf16").forward.kernel == "varlen"
+
+
+def test_without_the_cuda_kernel_rows_stay_flat(monkeypatch):
+    monkeypatch.setattr(probes, "_kernels", lambda _: ["varlen", "segments"])
+    assert probed(tiny.model(), "bf16").forward.kernel == "segments"
