@@ -59,8 +59,10 @@ def _previewed(settings: Settings, to_train: bool) -> Iterator[tuple[TrainingJob
     job = make_job(settings)
     findings = run_checks(job)
     with claim(job, findings, to_train) as run:
-        chosen = run.record.get("choices", {"flat": not settings.plain, "max_batch_tokens": first_budget(job, "cpu")})
-        write_previews(run.folder, job, findings, Layout(chosen["flat"], chosen["max_batch_tokens"]))
+        layout = Layout(not settings.plain, first_budget(job, "cpu"), job.shares_prefixes)
+        if chosen := run.record.get("choices"):
+            layout = Layout(chosen["flat"], chosen["max_batch_tokens"], chosen["share"])
+        write_previews(run.folder, job, findings, layout)
         show_preview(job, findings, examples=not to_train)
         terminal.fact("preview", f"{run.folder / 'preview.html'}\n{run.folder / 'preview_first_batch.jsonl'}")
         enforce(findings, settings)

@@ -43,6 +43,23 @@ def test_the_fast_path_has_the_loss_and_gradient_of_single_examples(name, monkey
     assert_equals_single_examples(result.forward, tiny.sequences([70, 2, 33, 5, 18], seed=1))
 
 
+@pytest.mark.parametrize("name", PACKED)
+def test_shared_prefixes_have_the_loss_and_gradient_of_single_examples(name):
+    forward, parts = probed(tiny.model(name), share=True).forward, tiny.related([70, 60, 33, 70, 2, 50, 25, 66], seed=3)
+    segments = forward.layout().collate(parts)["segments"]
+    assert segments[:, 1].sum() < 0.7 * sum(map(len, parts))
+    assert (segments[segments[segments[:, 2] >= 0, 2], 2] >= 0).any()  # a grandparent
+    assert_equals_single_examples(forward, parts)
+
+
+def test_a_model_that_cannot_be_packed_shares_no_prefixes():
+    result = probed(tiny.model("lfm2"), share=True)
+    assert (result.forward.share, result.declined["shared_prefixes"]) == (
+        False,
+        "it takes flat rows and the chunked head",
+    )
+
+
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "gemma3"])
 def test_the_plain_path_has_the_loss_and_gradient_of_single_examples(name):
     forward = probed(tiny.model(name), plain=True).forward
@@ -52,8 +69,8 @@ def test_the_plain_path_has_the_loss_and_gradient_of_single_examples(name):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gemma3"])
 def test_the_shortcuts_hold_in_bf16(name):
-    result = probed(tiny.model(name), "bf16")
-    assert result.declined == {"mixed_precision": None, "flat_rows": None, "chunked_head": None}
+    result = probed(tiny.model(name), "bf16", share=True)
+    assert result.declined == dict.fromkeys(["mixed_precision", "flat_rows", "chunked_head", "shared_prefixes"])
 
 
 def test_the_fp16_head_has_the_gradient_of_the_full_logits():
@@ -150,7 +167,9 @@ def reference_varlen(q, k, v, query_bounds, key_bounds, max_q, max_k, *, scale, 
 def test_the_cuda_kernel_is_called_as_it_is_documented(name, monkeypatch):
     monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", reference_varlen)
     monkeypatch.setattr(probes, "_kernels", lambda _: ["varlen", "segments"])
-    assert probed(tiny.model(name), "bf16").forward.kernel == "varlen"
+    for share in (False, True):
+        forward = probed(tiny.model(name), "bf16", share=share).forward
+        assert (forward.kernel, forward.share) == ("varlen", share)
 
 
 def test_without_the_cuda_kernel_rows_stay_flat(monkeypatch):

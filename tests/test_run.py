@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,13 +12,16 @@ import tiny
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, Trainer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, Trainer, TrainerState
 
 import finetune
 from finetune.data.collate import read_back
 from finetune.data.encoded import Encoded
 from finetune.model.forward import Forward
+from finetune.settings import Settings
 from finetune.training.arguments import Arguments
+from finetune.training.callbacks import Guard
+from finetune.training.job import make_job
 
 ARCHITECTURES = ["llama", "gpt2", "gemma2", "cohere", "mixtral", "gemma3", "lfm2"]
 
@@ -220,3 +224,35 @@ def test_a_run_that_turns_nan_stops_and_keeps_its_last_good_checkpoint(broken, m
     assert ", ".join(each["source"] for each in tiny.jsonl("out/preview_step_4.jsonl")) in str(caught.value)
     assert finetune.Run.open(Path("out")).status == "failed"
     assert [each.name for each in Path("out").glob("checkpoint-*")] == ["checkpoint-3"]
+
+
+def test_skipped_fp16_steps_are_counted_and_many_in_a_row_stop_the_run():
+    job = make_job(Settings(**tiny.job(max_steps=50)))
+    guard = Guard(SimpleNamespace(job=job, folder=Path(), forward=Forward(None, "fp16")))
+    state = TrainerState()
+
+    def step(norm):
+        state.global_step += 1
+        state.log_history.append({"loss": 1.0, "grad_norm": norm})
+        guard.on_log(None, state, None, logs=dict(state.log_history[-1]))
+
+    for norm in [math.inf] * 19 + [1.0] + [math.nan] * 19:
+        step(norm)
+    assert sum("skipped" in each for each in state.log_history) == 38
+    with pytest.raises(finetune.Failure, match="overflowed fp16 20 times in a row"):
+        step(math.inf)
+
+
+def test_a_shared_prompt_is_computed_once_and_changes_no_loss(received, capsys):
+    rows = [{"prompt": "Order: two mugs. " * 8 + f"Send {n} mugs.", "completion": f" count={n}"} for n in range(20)]
+    Path("pairs.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
+    run = finetune.run(**tiny.job(train="pairs.jsonl"))
+    previewed, (_, batch) = tiny.jsonl(run.folder / "preview_first_batch.jsonl"), received[0]
+    assert [(ids.tolist(), labels.tolist()) for ids, labels in read_back(batch)] == [
+        (each["input_ids"], each["labels"]) for each in previewed
+    ]
+    assert batch["input_ids"].numel() < sum(each["input_len"] for each in previewed) / 3
+    assert "% of a step's tokens repeat" in capsys.readouterr().out
+    plain = finetune.run(**tiny.job(train="pairs.jsonl", plain=True))
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert tiny.history(run, key) == pytest.approx(tiny.history(plain, key), rel=1e-4)

@@ -108,6 +108,15 @@ def sequences(lengths, seed=0):
     ]
 
 
+def related(lengths, seed=0):
+    """Sequences that each begin with some, or all, of an earlier one."""
+    random, parts = np.random.default_rng(seed), sequences(lengths, seed)
+    for index, part in enumerate(parts[1:], 1):
+        start = parts[random.integers(index)].input_ids[: min(len(part), random.integers(0, 70))]
+        part.input_ids[: len(start)] = start
+    return parts
+
+
 def data(train=24, valid=6):
     """Write the start of the shipped files into the current folder."""
     for name, count in (("train.txt", train), ("valid.txt", valid)):

@@ -75,6 +75,9 @@ class EncodedSet:
         counts = self.offsets[examples + 1] - starts
         return np.repeat(starts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
 
+    def ids(self, index: int) -> np.ndarray:
+        return self.dataset.data.fast_slice(int(index), 1)["input_ids"][0].values.to_numpy()
+
     def part(self, index: int) -> Encoded:
         row = self.dataset.data.fast_slice(int(index), 1)
         return Encoded(

@@ -28,6 +28,7 @@ class Forward:
     precision: str = "fp32"
     kernel: attention.Kernel | None = None
     objective: Objective | None = None
+    share: bool = False  # common prefixes; it takes a kernel and an objective
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss to train on, with any auxiliary term, and each target's loss without it."""
@@ -49,7 +50,7 @@ class Forward:
         return total + len(targets) * self._balancing_loss(outputs), losses
 
     def layout(self, max_tokens: int = 0) -> Layout:
-        return Layout(flat=self.kernel is not None, max_tokens=max_tokens)
+        return Layout(flat=self.kernel is not None, max_tokens=max_tokens, share=self.share)
 
     def losses(self, parts: Sequence[Encoded]) -> Tensor:
         """Each target's loss in one micro-batch, without dropout or gradients."""
@@ -105,28 +106,6 @@ class Forward:
             if self.kernel:
                 stack.enter_context(attention.using_attention(self.model, attention.NAME))
             yield
-
-    @contextmanager
-    def installed(self) -> Iterator[None]:
-        """Make this the forward of the model object itself, in the form that the Trainer calls."""
-
-        def forward(num_items_in_batch: Tensor | None = None, **batch: Any) -> dict[str, Tensor]:
-            count = len(batch["labels"])
-            if not count:  # a filler, in a step with fewer micro-batches than the heaviest
-                zero = torch.zeros((), device=self.model.device, requires_grad=True)
-                return {"loss": zero.clone(), "loss_sum": zero.detach().view(1)}
-            total, losses = self(batch)
-            divisor = count if num_items_in_batch is None else num_items_in_batch
-            return {"loss": total / divisor, "loss_sum": losses.sum().view(1)}
-
-        base = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
-        base.accepts_loss_kwargs = True  # so that the Trainer counts a step's targets
-        self.model.forward = forward
-        try:
-            with self.active():
-                yield
-        finally:
-            del base.accepts_loss_kwargs, self.model.forward
 
 
 def _at(hidden_RTD: Tensor, positions_N: Tensor, width: int) -> Tensor:

@@ -7,12 +7,16 @@ path's own rounding: how far it moves when its embeddings are nudged by one unit
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from finetune.data.collate import places
 from finetune.data.encoded import Encoded
+from finetune.data.prefixes import LEAST_SAVING
 from finetune.errors import InputError, first_line
 from finetune.model.attention import Kernel
 from finetune.model.forward import Forward, Model
@@ -22,10 +26,10 @@ from finetune.model.loss import ChunkedLoss
 ROUNDINGS_ALLOWED = 4
 # Mixed precision may cost this share of the gradient before it counts as broken for the model.
 MOST_PRECISION_ERROR = 0.5
-LENGTHS = (13, 27, 22)
+LENGTHS = (9, 29, 26)
 UNTRAINED_TAIL = 3
 # Why a shortcut was not even tried.
-UNASKED = PLAIN, IN_FP32 = "--plain was given", "the precision is fp32"
+UNASKED = PLAIN, IN_FP32, LITTLE_SHARED = "--plain was given", "the precision is fp32", "the examples share too little"
 
 
 class Declined(Exception):
@@ -50,16 +54,14 @@ class Reading:
 
 
 def probe_sequences(parts: list[Encoded], max_length: int) -> list[Encoded]:
-    """The user's own tokens. The first sequence has no targets, and the last has none in its tail."""
-    sequences = []
-    for index, wanted in enumerate(LENGTHS):
-        part = parts[index % len(parts)]
-        length = min(wanted, max_length)
-        trained = np.arange(length) > (length if index == 0 else 0)
-        if index == len(LENGTHS) - 1:
-            trained[max(2, length - UNTRAINED_TAIL) :] = False
-        sequences.append(Encoded(part.source, 0, np.resize(part.input_ids[-length:], length), trained))
-    return sequences
+    """Of the user's own tokens. The first has no targets; the others begin alike, and the last has none in its tail."""
+    ids = [np.resize(parts[at % len(parts)].input_ids[-n:], n).astype(np.int32) for at, n in enumerate(LENGTHS)]
+    ids[2][:LEAST_SAVING] = ids[1][:LEAST_SAVING]
+    ids[0][0] = ids[1][0] == 0  # so that it shares nothing
+    ids = [each[:max_length] for each in ids]
+    trained = [np.arange(len(each)) > 0 for each in ids]
+    trained[0][:] = trained[2][max(2, len(ids[2]) - UNTRAINED_TAIL) :] = False
+    return [Encoded("a probe", 0, *each) for each in zip(ids, trained, strict=True)]
 
 
 def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Reading:
@@ -84,11 +86,12 @@ def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Read
         model.zero_grad()
     assert taps[0].grad is not None
     pull = taps[0].grad.flatten(0, 1).float().norm(dim=1).cpu()
-    (_, first_length, _), *_, (start, length, _) = batch["segments"]
-    future = pull[start + np.flatnonzero(sequences[-1].trained)[-1] : start + length]
-    shares = (float(each.sum() / pull.sum()) for each in (future, pull[:first_length]))
+    first, *_, last = (places(batch["segments"], end) for end, _ in batch["sequences"])
+    future = last[np.flatnonzero(sequences[-1].trained)[-1] :]
+    from_the_future, from_a_neighbour = (float(pull[each].sum() / pull.sum()) for each in (future, first))
     missing = [name for name, each in trainable.items() if each is None]
-    return Reading(torch.cat([losses, total.detach().view(1) / len(losses)]).cpu(), gradient.cpu(), *shares, missing)  # type: ignore[call-arg, arg-type]
+    losses = torch.cat([losses, total.detach().view(1) / len(losses)])
+    return Reading(losses.cpu(), gradient.cpu(), from_the_future, from_a_neighbour, missing)
 
 
 @contextmanager
@@ -214,31 +217,36 @@ class Probed:
     without_gradient: list[str]
 
 
-def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = False) -> Probed:
-    """The fastest forward that gives the plain path's result."""
+def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = False, share: bool = False) -> Probed:
+    """The fastest forward that gives the plain path's result. `share`: the data has prefixes worth sharing."""
     references, imprecise = _references(model, precision, sequences)
     _check_the_model(references[0])
     best = references[-1].plain
-    declined = {"mixed_precision": imprecise or (None if best.precision != "fp32" else IN_FP32)}
 
-    def adopt(candidate: Forward) -> None:
+    def adopt(**changes: Any) -> None:
         nonlocal best
+        candidate = replace(best, **changes)
+        if candidate.share and not (candidate.kernel and candidate.objective):
+            raise Declined("it takes flat rows and the chunked head")
         for reference in references:
             reference.require(candidate)
         best = candidate
 
-    if plain:
-        declined |= dict.fromkeys(("flat_rows", "chunked_head"), PLAIN)
-    # Most models take both, and one trial is quicker than two.
-    elif not _attempt(lambda: adopt(replace(best, kernel=_kernels(model)[0], objective=measure_head(model)))):
-        declined |= {"flat_rows": None, "chunked_head": None}
-    else:
+    def adopt_flat_rows() -> None:
+        *faster, last = _kernels(model)
+        if all(_attempt(partial(adopt, kernel=each)) for each in faster):
+            adopt(kernel=last)
 
-        def adopt_flat_rows() -> None:
-            *faster, last = _kernels(model)
-            if all(_attempt(lambda kernel=kernel: adopt(replace(best, kernel=kernel))) for kernel in faster):  # type: ignore[misc]
-                adopt(replace(best, kernel=last))
-
-        declined["chunked_head"] = _attempt(lambda: adopt(replace(best, objective=measure_head(model))))
-        declined["flat_rows"] = _attempt(adopt_flat_rows)
+    trials = {
+        "chunked_head": lambda: adopt(objective=measure_head(model)),
+        "flat_rows": adopt_flat_rows,
+        "shared_prefixes": partial(adopt, share=True),
+    }
+    declined: dict[str, str | None] = dict.fromkeys(trials, PLAIN if plain else None)
+    # Most models take them all, and one trial is quicker than three.
+    if not plain and _attempt(lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share)):
+        declined = {name: _attempt(trial) for name, trial in trials.items() if share or name != "shared_prefixes"}
+    if not plain and not share:
+        declined["shared_prefixes"] = LITTLE_SHARED
+    declined["mixed_precision"] = imprecise or (IN_FP32 if best.precision == "fp32" else None)
     return Probed(best, declined, references[0].reading.without_gradient)

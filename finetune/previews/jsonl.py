@@ -23,6 +23,7 @@ def lines(tokenizer: PreTrainedTokenizerBase, sequences: Iterable[Placed], with_
         record["input_len"] = len(input_ids)
         if with_places:
             record |= {"micro_batch": each.micro_batch, "shape": each.shape, "row": each.row, "start": each.start}
+            record |= {"shared": each.shared} if each.shared else {}
         record["tokens"] = tokenizer.convert_ids_to_tokens(input_ids)
         record["input_ids"] = input_ids
         record["labels"] = each.labels.tolist()

@@ -12,7 +12,7 @@ from finetune.data.encoded import IGNORED
 @dataclass(frozen=True)
 class Segment:
     sequence: Placed
-    trained: list[tuple[int, int]]  # the start and length of each trained stretch, within the sequence
+    trained: list[tuple[int, int]]  # the start and length of each trained stretch, within its unshared tokens
 
 
 @dataclass(frozen=True)
@@ -25,14 +25,16 @@ class MicroBatch:
 
 def tensor_map(step: list[Placed], most: int) -> list[MicroBatch]:
     """As much of the step, in the tensors' order, as `most` sequences; one of many turns counts as several."""
-    ordered = sorted(step, key=lambda each: (each.micro_batch, each.row, each.start))
+    ordered = sorted(step, key=lambda each: (each.micro_batch, each.row, each.start, len(each.labels) - each.shared))
     batches = []
     for number, members in groupby(ordered, key=lambda each: each.micro_batch):
         sequences, rows = list(members), []
         for _, row_members in groupby(sequences, key=lambda each: each.row):
             in_row, segments = list(row_members), []
             for sequence in in_row:
-                edges = np.flatnonzero(np.diff(sequence.labels != IGNORED, prepend=False, append=False))
+                edges = np.flatnonzero(
+                    np.diff(sequence.labels[sequence.shared :] != IGNORED, prepend=False, append=False)
+                )
                 most -= 1 + len(edges) // 32
                 if most < 0:
                     break
@@ -40,8 +42,10 @@ def tensor_map(step: list[Placed], most: int) -> list[MicroBatch]:
                     Segment(sequence, [(start, end - start) for start, end in edges.reshape(-1, 2).tolist()])
                 )
             if segments:
-                rows.append((segments, in_row[-1].start + len(in_row[-1].labels)))
+                rows.append((segments, in_row[-1].start + len(in_row[-1].labels) - in_row[-1].shared))
         if not rows:
             break
-        batches.append(MicroBatch(number, sequences[0].shape, sum(len(each.labels) for each in sequences), rows))
+        batches.append(
+            MicroBatch(number, sequences[0].shape, sum(len(each.labels) - each.shared for each in sequences), rows)
+        )
     return batches

@@ -6,7 +6,7 @@ from finetune.model.probes import UNASKED
 from finetune.results.record import Run
 from finetune.terminal import complain, duration, fact, plural, say, size
 
-SHORTCUTS = {"flat_rows": "flat rows", "chunked_head": "chunked head"}
+SHORTCUTS = {"flat_rows": "flat rows", "chunked_head": "chunked head", "shared_prefixes": "shared prefixes"}
 
 
 def show_setup(run: Run) -> None:

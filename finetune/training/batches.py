@@ -23,25 +23,24 @@ class Survey:
     """What a layout makes of the whole run."""
 
     accumulation: int  # the most micro-batches in a step
-    micro_batches: int
-    largest: list[int]  # the parts of the micro-batch with the most tokens, padding included
-    longest: list[int]  # and of the one whose attention costs most
+    positions: np.ndarray  # for each step, those that are computed, padding included
+    worst: list[np.ndarray]  # the parts of the largest micro-batch, and of the one whose attention costs most
+    most_positions: int  # in one micro-batch
 
 
 def survey(data: EncodedSet, plan: Plan, layout: Layout) -> Survey:
-    most = total = 0
-    largest: tuple[int, int, list[int]] = (0, 0, [])
-    longest: tuple[int, int, list[int]] = (0, 0, [])
-    for step in range(1, plan.steps + 1):
-        groups = micro_batches(data, plan.examples_of(step), layout)
-        most, total = max(most, len(groups)), total + len(groups)
+    most, positions = 0, np.zeros(plan.steps, np.int64)
+    largest: tuple[int, int, tuple[int, ...]] = (0, 0, ())
+    longest = largest
+    for step in range(plan.steps):
+        groups = micro_batches(data, plan.examples_of(step + 1), layout)
+        most = max(most, len(groups))
         for group in groups:
-            lengths = data.lengths[group].tolist()
-            rows, width = layout.shape(lengths)
-            attention = sum(each * each for each in lengths) if layout.flat else rows * width * width
-            largest = max(largest, (rows * width, attention, group.tolist()))
-            longest = max(longest, (attention, rows * width, group.tolist()))
-    return Survey(most, total, largest[2], longest[2])
+            size, parts = layout.size(data, group), tuple(group.tolist())
+            positions[step] += size.positions
+            largest = max(largest, (size.positions, size.attention, parts))
+            longest = max(longest, (size.attention, size.positions, parts))
+    return Survey(most, positions, [np.array(each) for each in dict.fromkeys((largest[2], longest[2]))], largest[0])
 
 
 class TrainBatches(Dataset):
@@ -70,7 +69,7 @@ class TrainBatches(Dataset):
 
 class EvalBatches(Dataset):
     def __init__(self, data: EncodedSet, layout: Layout) -> None:
-        self.data, self.groups = data, layout.cut(data.lengths)
+        self.data, self.groups = data, layout.cut(data, np.arange(len(data.lengths)))
 
     def __len__(self) -> int:
         return len(self.groups)

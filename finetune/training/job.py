@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from finetune import terminal
+from finetune.data.collate import shared_share
 from finetune.data.plan import make_plan
 from finetune.data.prepare import prepare
 from finetune.data.tokenizer import load_tokenizer
@@ -18,6 +19,9 @@ from finetune.training.arguments import check_arguments, default_optimizer, lear
 
 # Beyond these, a larger micro-batch is hardly faster.
 BATCH_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 32768}
+# Below this share of the tokens, computing common prefixes once does not repay its overhead.
+LEAST_SHARED = 0.08
+SAMPLED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class TrainingJob(Job):
     method: Method
     weights: Weights
     learning_rate: float
+    shares_prefixes: bool  # it would pay; the probes say whether the model allows it
 
 
 def make_job(settings: Settings) -> TrainingJob:
@@ -56,8 +61,18 @@ def make_job(settings: Settings) -> TrainingJob:
         "model": f"{settings.model}, {weights.total / 1e6:,.0f}M parameters, method {method.name}",
         "memory": f"at least {floor}, before activations",
     }
+    steps = [plan.examples_of(step) for step in range(1, min(plan.steps, SAMPLED_STEPS) + 1)]
+    saving = (
+        0.0 if settings.plain else shared_share(data.train, steps, settings.max_batch_tokens or BATCH_TOKENS["cuda"])
+    )
+    if saving >= LEAST_SHARED:
+        facts["prefixes"] = (
+            f"{saving:.0%} of a step's tokens repeat the start of another example, and can be computed once"
+        )
     rates = learning_rates(settings, plan, rate)
-    return TrainingJob(settings, tokenizer, data, plan, rates, facts, context, origin, method, weights, rate)
+    return TrainingJob(
+        settings, tokenizer, data, plan, rates, facts, context, origin, method, weights, rate, saving >= LEAST_SHARED
+    )
 
 
 def first_budget(job: TrainingJob, device: str) -> int:

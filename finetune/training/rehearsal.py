@@ -18,14 +18,16 @@ import torch
 
 from finetune import terminal
 from finetune.data.collate import micro_batches
+from finetune.data.encoded import Encoded, EncodedSet
 from finetune.errors import InputError, first_line
 from finetune.model import hardware
-from finetune.training.batches import Survey, step_totals, survey
+from finetune.training.batches import EvalBatches, Survey, survey
 from finetune.training.checkpoints import flush_and_hash, save_companions
 from finetune.training.session import Session
 
 # The rest is for fragmentation, and for what a step allocates between two looks.
 USABLE_SHARE = 0.9
+SECONDS_BETWEEN_LOOKS = 0.005
 TIMED_MICRO_BATCHES = 4
 CHECKPOINTS_AT_ONCE = 3  # the best, the newest, and the one being written
 
@@ -87,9 +89,9 @@ class _Stage:
             if self._fits(whole):
                 session.accumulation = whole.accumulation
                 return whole
-            tried = int(np.prod(session.layout.shape(self.data.train.lengths[whole.largest].tolist())))
-            if min(tried, session.max_batch_tokens) > longest and not job.settings.max_batch_tokens:
-                session.max_batch_tokens = max(longest, min(tried, session.max_batch_tokens) // 2)
+            tried = min(whole.most_positions, session.max_batch_tokens)
+            if tried > longest and not job.settings.max_batch_tokens:
+                session.max_batch_tokens = max(longest, tried // 2)
             elif not session.activation_checkpointing and _can_checkpoint(session):
                 _enable_checkpointing(session)
                 session.max_batch_tokens = wanted
@@ -97,19 +99,21 @@ class _Stage:
                 raise self._nothing_fits(longest)
 
     def _fits(self, whole: Survey) -> bool:
+        train, valid = self.data.train, self.data.valid
         self.peak = hardware.PeakMemory(self.device)
         try:
-            if not self.optimizer.state:
-                self._backward(self.session.witnesses)
+            with self._watching(whole.most_positions):
+                if not self.optimizer.state:
+                    self._backward(self.session.witnesses)
+                    self._step()
+                # The first micro-batch of a step makes the gradients; the later ones run on top of them.
+                if whole.accumulation > 1:
+                    self._backward(self.session.witnesses)
+                for parts in whole.worst:
+                    self._backward([*map(train.part, parts)])
+                if valid.lengths.max() > train.lengths[whole.worst[-1]].max():
+                    self.session.forward.losses([valid.part(int(valid.lengths.argmax()))])
                 self._step()
-            # The first micro-batch of a step makes the gradients; the later ones run on top of them.
-            if whole.accumulation > 1:
-                self._backward(self.session.witnesses)
-            for parts in dict.fromkeys(map(tuple, (whole.largest, whole.longest))):
-                self._backward([self.data.train.part(each) for each in parts])
-            if self.data.valid.lengths.max() > self.data.train.lengths[whole.longest].max():
-                self._evaluate([self.data.valid.part(int(self.data.valid.lengths.argmax()))])
-            self._step()
             if self.peak.read() <= USABLE_SHARE * self.capacity:
                 return True
         except (RuntimeError, MemoryError) as error:
@@ -135,19 +139,18 @@ class _Stage:
         )
 
     @contextmanager
-    def _watching(self, parts: Sequence[Any]) -> Iterator[None]:
+    def _watching(self, tokens: int) -> Iterator[None]:
         """Only CUDA fails cleanly when memory runs out. Elsewhere, give up before the system pages or kills."""
         if self.device.type == "cuda":
             yield
             return
         # The model's own loss makes a few fp32 copies of the logits with no module call between them.
-        tokens = int(np.prod(self.session.layout.shape([len(each) for each in parts])))
         logits = 0 if self.session.forward.objective else 12 * tokens * len(self.model.get_input_embeddings().weight)
         head, looked = self.model.get_output_embeddings(), 0.0
 
         def look(module: torch.nn.Module, *_: Any) -> None:
             nonlocal looked
-            if module is head or time.monotonic() > looked + 0.005:
+            if module is head or time.monotonic() >= looked + SECONDS_BETWEEN_LOOKS:
                 looked = time.monotonic()
                 if self.peak.read() + logits * (module is head) > USABLE_SHARE * self.capacity:
                     raise MemoryError
@@ -155,16 +158,11 @@ class _Stage:
         with torch.nn.modules.module.register_module_forward_pre_hook(look):
             yield
 
-    def _backward(self, parts: Sequence[Any]) -> None:
+    def _backward(self, parts: Sequence[Encoded]) -> None:
         self.model.train()
-        with self._watching(parts):
-            total, losses = self.session.forward(self.session.layout.collate(parts))
-            (total / len(losses)).backward()
+        total, losses = self.session.forward(self.session.layout.collate(parts))
+        (total / len(losses)).backward()
         self.peak.read()
-
-    def _evaluate(self, parts: Sequence[Any]) -> None:
-        with self._watching(parts):
-            self.session.forward.losses(parts)
 
     def _step(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
@@ -177,30 +175,30 @@ class _Stage:
         self.peak.read()
         self.model.zero_grad()
 
-    def _timed(self, action: Callable[[], None]) -> float:
+    def _timed(self, action: Callable[..., Any], *arguments: Any) -> float:
         hardware.synchronize(self.device)
         start = time.perf_counter()
-        action()
+        action(*arguments)
         hardware.synchronize(self.device)
         return time.perf_counter() - start
 
+    def _per_position(self, action: Callable[..., Any], data: EncodedSet, groups: list[np.ndarray]) -> float:
+        seconds = sum(self._timed(action, [*map(data.part, group)]) for group in groups)
+        return seconds / sum(self.session.layout.size(data, group).positions for group in groups)
+
     def time_steps(self, whole: Survey, steps_done: int) -> float:
-        """Time the step of median size, or the start of it, and scale that by tokens."""
+        """Time the step of median size, or a sample of its micro-batches, and scale that by size."""
         data, plan = self.data.train, self.session.job.plan
-        tokens = step_totals(data, plan, data.lengths)
-        step = int(np.argsort(tokens, kind="stable")[len(tokens) // 2]) + 1
+        step = int(np.argsort(whole.positions, kind="stable")[plan.steps // 2]) + 1
         groups = micro_batches(data, plan.examples_of(step), self.session.layout)
-        groups = groups[:: -(-len(groups) // TIMED_MICRO_BATCHES)]
-        seconds = sum(self._timed(lambda group=group: self._backward([*map(data.part, group)])) for group in groups)  # type: ignore[misc]
-        per_token = seconds / sum(data.lengths[group].sum() for group in groups)
-        return float(per_token * tokens[steps_done:].sum() + self._timed(self._step) * (plan.steps - steps_done))
+        rate = self._per_position(self._backward, data, groups[:: -(-len(groups) // TIMED_MICRO_BATCHES)])
+        return float(rate * whole.positions[steps_done:].sum() + self._timed(self._step) * (plan.steps - steps_done))
 
     def time_evaluation(self) -> float:
-        data = self.data.valid
-        groups = self.session.layout.cut(data.lengths)
-        group = groups[(len(groups) - 1) // 2]
-        seconds = self._timed(lambda: self._evaluate([*map(data.part, group)]))
-        return float(seconds * data.lengths.sum() / data.lengths[group].sum())
+        data, layout = self.data.valid, self.session.layout
+        groups = EvalBatches(data, layout).groups
+        rate = self._per_position(self.session.forward.losses, data, [groups[(len(groups) - 1) // 2]])
+        return rate * sum(layout.size(data, group).positions for group in groups)
 
 
 def _can_checkpoint(session: Session) -> bool:

@@ -45,6 +45,7 @@ class Session:
             "precision": self.forward.precision,
             "optim": self.optim,
             "flat": self.layout.flat,
+            "share": self.layout.share,
             "max_batch_tokens": self.max_batch_tokens,
             "micro_batches_per_step": self.accumulation,
             "activation_checkpointing": self.activation_checkpointing,

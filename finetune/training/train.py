@@ -16,6 +16,7 @@ from finetune.training.arguments import default_optimizer
 from finetune.training.build import build_model
 from finetune.training.callbacks import AdaLoraBudget, Guard, Keeper, Monitor, Schedule
 from finetune.training.checkpoints import Checkpoint
+from finetune.training.install import installed
 from finetune.training.job import TrainingJob, first_budget
 from finetune.training.session import Session
 
@@ -36,7 +37,7 @@ def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkp
     sequences = probe_sequences(
         [*map(job.data.train.part, range(min(3, len(job.data.train))))], job.data.format.max_length
     )
-    probed = probe(model, precision, sequences, settings.plain)
+    probed = probe(model, precision, sequences, settings.plain, share=job.shares_prefixes)
     if job.method.adapter:
         require_gradients(model, probed.without_gradient)
     run.record |= {
@@ -62,7 +63,7 @@ def train(session: Session, start: Checkpoint | None) -> None:
         callbacks = [schedule, Guard(session), Keeper(session), Monitor(session, update), TensorBoardCallback(writer)]
         if session.job.method.name.endswith("adalora"):
             callbacks.insert(0, AdaLoraBudget(session))
-        with session.forward.installed(), schedule.listening():
+        with installed(session.forward), schedule.listening():
             trainer = session.trainer(callbacks, eval_on_start=not start)
             trainer.train(resume_from_checkpoint=str(start.path(session.folder)) if start else None)
     if schedule.signal is not None and trainer.state.global_step < plan.steps:

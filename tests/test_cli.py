@@ -1,0 +1,137 @@
+"""Flags, YAML and exit codes of `preview` and `run`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+
+import finetune
+from finetune import reference
+from finetune.cli import main, parse
+from finetune.model import hardware
+
+
+def python(*words):
+    return subprocess.run([sys.executable, *words], capture_output=True, text=True, timeout=600)
+
+
+def test_help_imports_no_torch():
+    done = python("-X", "importtime", "-m", "finetune", "run", "--help")
+    assert (done.returncode, "--max-batch-tokens" in done.stdout) == (0, True)
+    assert not {"torch", "transformers", "datasets"} & {line.split()[-1] for line in done.stderr.splitlines()}
+
+
+def test_a_run_prints_nothing_of_the_libraries():
+    tiny.data()
+    done = python("-m", "finetune", "run", "--model", tiny.folder(), "--max-steps", "2", "--learning-rate", "1e-3")
+    assert (done.returncode, done.stderr) == (0, "")
+    labels = {line.split()[0] for line in done.stdout.splitlines() if line[:1].strip()}
+    ours = "model memory prefixes train valid lengths steps preview device trainable batches estimate"
+    ours += " step eval took next"
+    assert {"model", "estimate", "step", "next"} <= labels <= set(ours.split())
+
+
+def test_flags_win_over_yaml_and_text_stays_as_typed():
+    Path("job.yaml").write_text(
+        "learning-rate: 1e-4\nbatch_size: 4\nchat: false\nset: {adam_epsilon: 1e-6, adam_beta2: 0.9}\n"
+    )
+    words = ["--config", "job.yaml", "--batch-size", "2", "--set", "adam_beta2=0.95", "--plain", "--system", "null"]
+    words += ["--prompt", "Q: {question}", "--train", "a.txt", "b.txt", "--template-arg", "enable_thinking=false"]
+    assert parse(["run", *words])[1] == {
+        "learning_rate": 1e-4,
+        "batch_size": 2,
+        "chat": False,
+        "set": {"adam_epsilon": 1e-6, "adam_beta2": 0.95},
+        "plain": True,
+        "system": "null",
+        "prompt": "Q: {question}",
+        "train": ["a.txt", "b.txt"],
+        "template_arg": {"enable_thinking": False},
+    }
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("--lerning-rate 1", "did you mean --learning-rate?"),
+        ("--epochs many", "--epochs"),
+        ("--batch-size 0 --precision bf61", "--batch-size cannot be 0\n  --precision cannot be bf61"),
+        ("--learning-rate -1", "above 0"),
+        ("--epochs 2 --max-steps 5", "--epochs has no effect"),
+        ("--set adam_beta=0.9", "did you mean adam_beta"),
+        ("--set adam_beta2=high", "give it a number"),
+        ("--set gradient_accumulation_steps=4", "use --batch-size"),
+        ("--set lr_scheduler_type=cosin", "schedule cannot be made"),
+        ("--optim adamw_bnb8bit", "did you mean adamw_bnb_8bit?"),
+        ("--precision fp16 --device cpu", "loss scaling"),
+        ("--device tpu", "use cpu, mps"),
+        ("--max-length 5000", "use --max-length 256 or less"),
+        ("--config typo.yaml", "did you mean learning_rate?"),
+        ("--config broken.yaml", "not valid YAML"),
+        ("--config braces.yaml", "put it in quotes"),
+        ("--config missing.yaml", "cannot be read"),
+        ("--train missing.txt", "missing.txt"),
+        ("--train empty.txt", "empty.txt"),
+        ("--train latin.txt", "--encoding"),
+        ("--model ./missing", "is not a folder"),
+        ("--model .", "holds no config.json"),
+        ("--model custom", "--trust-remote-code"),
+        ("--model weightless", "weights of"),
+        ("--model headless", "would start as noise"),
+        ("--revision main", "--revision has no effect"),
+        ("--output-dir train.txt", "cannot be the run's folder"),
+    ],
+)
+def test_bad_input_exits_2_with_the_cause_and_the_fix(words, said, capsys):
+    tiny.data()
+    files = {
+        "typo.yaml": "learning_rte: 1",
+        "broken.yaml": "a: b: c",
+        "braces.yaml": "prompt: {question}",
+        "empty.txt": "",
+    }
+    for name, text in files.items():
+        Path(name).write_text(text)
+    Path("latin.txt").write_bytes("café\nthé\n".encode("latin-1"))
+    for name in ("custom", "weightless", "headless"):
+        shutil.copytree(tiny.folder(), name)
+    Path("weightless/model.safetensors").unlink()
+    Path("custom/config.json").write_text(json.dumps({"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}))
+    Path("custom/mine.py").write_text("open('ran', 'w')")
+    if "headless" in words:
+        tiny.model().model.save_pretrained("headless")
+    assert main(["run", "--model", tiny.folder(), *words.split()]) == 2
+    error = capsys.readouterr().err.partition("error: ")[2]
+    assert said in error
+    assert "\n  fix: " in error
+    assert not Path("ran").exists()
+
+
+def test_a_model_that_the_hub_does_not_give_exits_2(monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert main(["run", "--model", "nobody/no-such-model"]) == 2
+    assert "nobody/no-such-model, is not a folder, and the Hub did not give it" in capsys.readouterr().err
+
+
+def test_a_misspelt_keyword_is_refused_in_python_too():
+    with pytest.raises(finetune.InputError, match="did you mean epochs"):
+        finetune.run(epoch=2)
+
+
+def test_a_gpu_that_torch_cannot_use_is_mentioned(monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "which", lambda name: name)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert hardware.choose_device(None).type == "cpu"
+    assert "NVIDIA driver, but the CPU is used: torch" in capsys.readouterr().err
+    with pytest.raises(finetune.InputError, match="--device cuda cannot be used"):
+        hardware.choose_device("cuda")
+
+
+def test_the_settings_page_is_current():
+    assert (tiny.ROOT / "docs/settings.md").read_text(encoding="utf-8") == reference.page()
