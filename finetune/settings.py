@@ -122,6 +122,8 @@ class Settings:
         "The precision of the arithmetic. Trained weights are always kept in fp32.")
     max_batch_tokens: int | None = setting(None, "hardware", "hardware",
         "Tokens in each micro-batch; it never changes a step's examples. Default: chosen for the hardware.", "N")
+    compile: bool | None = setting(None, "hardware", "hardware",
+        "Compile the model's repeated blocks. Default: when the run is long enough to repay it.", "true|false")
     plain: bool = setting(False, "hardware", "result",
         "Turn every shortcut off: padded batches, the model's own attention and loss, and fp32 unless "
         "--precision is given.")

@@ -181,7 +181,8 @@ def place_step(data: EncodedSet, examples: np.ndarray, layout: Layout) -> list[P
             shared, filled = int((spots < filled).sum()), int(spots[-1]) + 1
             row = (filled - 1) // width
             place = number, (rows, width), row, filled - (len(spots) - shared) - row * width, shared
-            placed.append(Placed(parts[at].source, parts[at].part, *sequences[at], items[int(owners[at])], *place))
+            part, (ids, labels) = parts[at], sequences[at]
+            placed.append(Placed(part.source, part.part, ids, labels, items[int(owners[at])], *place))
     return sorted(placed, key=lambda each: (each.batch_item, each.part))
 
 

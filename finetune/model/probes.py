@@ -237,7 +237,7 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
         if all(_attempt(partial(adopt, kernel=each)) for each in faster):
             adopt(kernel=last)
 
-    trials = {
+    trials: dict[str, Callable[[], None]] = {
         "chunked_head": lambda: adopt(objective=measure_head(model)),
         "flat_rows": adopt_flat_rows,
         "shared_prefixes": partial(adopt, share=True),
