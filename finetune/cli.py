@@ -22,6 +22,8 @@ from finetune.config import choices, read_config
 from finetune.errors import Failure, InputError, Interrupted, suggestion
 from finetune.settings import flag
 
+SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off")
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
@@ -69,13 +71,13 @@ def _parser(name: str) -> ArgumentParser:
     for each in fields(command.options):
         options: dict[str, Any] = {"help": describe(each).replace("%", "%%"), "metavar": placeholder(each)}
         if _holds(each, Mapping) or _holds(each, Sequence):
-            options |= {"nargs": "+", "action": "extend"} if each.kw_only else {"nargs": "*"}
+            options |= {"nargs": "+", "action": "extend"} if each.kw_only else {}
         elif str not in _kinds(each) and not choices(each.type):
             options["type"] = functools.reduce(operator.or_, _kinds(each))
         if bool in _kinds(each):
             options |= {"nargs": "?", "const": True}
-        if not each.kw_only and each.default is not MISSING:
-            options.setdefault("nargs", "?")
+        if not each.kw_only:  # only for the help: `_split` takes these out before the parser sees them
+            options |= {"nargs": "?", "metavar": placeholder(each).strip("[]. ")}
         groups(each.metadata["group"]).add_argument(flag(each.name) if each.kw_only else each.name, **options)
     return parser
 
@@ -103,12 +105,10 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     if name not in COMMANDS:
         raise InputError(f"{name} is not a command", suggestion(name, COMMANDS) or f"use {', '.join(COMMANDS)}")
     parser, known = _parser(name), {each.name: each for each in fields(COMMANDS[name].options)}
-    flags = ["--config", "--help", *map(flag, known)]
-    for word in (each.partition("=")[0] for each in words):
-        if re.fullmatch(r"--[\w-]+", word) and word not in flags:
-            raise InputError(f"{name} has no flag {word}", suggestion(word, flags) or f"see `finetune {name} --help`")
+    words, bare = _split(name, words, known)
     try:
-        given = parser.parse_args(words, defaults=False).as_dict()
+        parsed = parser.parse_args(words, defaults=False).as_dict()
+        given = {key: value for key, value in parsed.items() if key == "config" or known[key].kw_only}
         saved = read_config(Path(given.pop("config")), list(known)) if "config" in given else {}
         typed = {key: value for key, value in saved.items() if _is_scalar(known[key]) and str not in _kinds(known[key])}
         saved |= {
@@ -123,7 +123,55 @@ def parse(argv: list[str]) -> tuple[str, dict[str, Any]]:
     for key, value in [*saved.items(), *given.items()]:
         value = _shaped(known[key], value)
         values[key] = {**values.get(key, {}), **value} if isinstance(value, dict) else value
-    return name, values
+    return name, _with_positionals(name, bare, known, values)
+
+
+def _split(name: str, words: list[str], known: dict[str, Field[Any]]) -> tuple[list[str], list[str]]:
+    """The flags with their values, and the other words. argparse would give `--base PROMPT` to the switch."""
+    flags = {flag(key): each for key, each in known.items() if each.kw_only}
+    names = ["--config", "--help", *flags]
+    flagged: list[str] = []
+    bare: list[str] = []
+    taking = ""  # the flag that the next word may belong to
+    for place, word in enumerate(words):
+        head, equals, _ = word.partition("=")
+        each = flags.get(taking)
+        if word == "--":
+            return flagged, bare + words[place + 1 :]
+        if re.fullmatch(r"--[\w-]+", head) or word == "-h":
+            if head not in (*names, "-h"):
+                raise InputError(
+                    f"{name} has no flag {head}", suggestion(head, names) or f"see `finetune {name} --help`"
+                )
+            flagged.append(word)
+            taking = "" if equals else head
+        elif taking and not (each and bool in _kinds(each) and word.lower() not in SWITCH_WORDS):
+            flagged.append(word)
+            taking = taking if each and not _is_scalar(each) else ""
+        else:
+            bare.append(word)
+            taking = ""
+    return flagged, bare
+
+
+def _with_positionals(
+    name: str, bare: list[str], known: dict[str, Field[Any]], values: dict[str, Any]
+) -> dict[str, Any]:
+    for key, each in known.items():
+        if each.kw_only:
+            continue
+        if bare and _is_scalar(each):
+            values[key], *bare = bare
+        elif bare:
+            values[key], bare = bare, []
+        elif each.default is MISSING and key not in values:
+            raise InputError(f"{name} needs a {placeholder(each)}", f"name it first: finetune {name} runs/NAME")
+    if bare:
+        raise InputError(
+            f"{name} has no place for the word {bare[0]}",
+            f"put quotes around text that has spaces; `finetune {name} --help` lists the flags",
+        )
+    return values
 
 
 def _is_scalar(each: Field[Any]) -> bool:

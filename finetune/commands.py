@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from finetune.config import validated
 from finetune.errors import InputError, suggestion
+from finetune.options import CompareOptions, EvalOptions, ExportOptions, GenerateOptions
 from finetune.quiet import quiet_libraries
 from finetune.results.record import Run
 from finetune.settings import Settings
@@ -61,3 +62,35 @@ def run(settings: Settings) -> Run:
     from finetune import pipeline
 
     return pipeline.run(settings)
+
+
+@command(EvalOptions)
+def eval(options: EvalOptions) -> dict[str, Any]:
+    """Score a run or any model: loss, perplexity, bits per byte and, with --metric, its answers."""
+    from finetune.results import evaluate
+
+    return evaluate.evaluate(options)
+
+
+@command(GenerateOptions)
+def generate(options: GenerateOptions) -> str:
+    """Answer a prompt in the format that the model was trained in. Interactive without one."""
+    from finetune.results import generate
+
+    return generate.generate(options)
+
+
+@command(ExportOptions)
+def export(options: ExportOptions) -> dict[str, Any]:
+    """Write a plain Transformers model, with any adapter merged in, and check it by loading it back."""
+    from finetune.results import export
+
+    return export.export(options)
+
+
+@command(CompareOptions)
+def compare(options: CompareOptions) -> list[dict[str, Any]]:
+    """Put runs side by side: the settings that differ, and what came of them."""
+    from finetune.results import compare
+
+    return compare.compare(options)

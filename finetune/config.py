@@ -18,8 +18,9 @@ from finetune.settings import Settings, flag
 # The least value of each number, and the value that it must stay below.
 RANGES = {
     **dict.fromkeys(("batch_size", "max_steps", "eval_steps", "max_batch_tokens", "lora_rank", "step"), (1, math.inf)),
-    **dict.fromkeys(("warmup", "weight_decay", "preview_samples"), (0, math.inf)),
+    **dict.fromkeys(("warmup", "weight_decay", "preview_samples", "temperature"), (0, math.inf)),
     **dict.fromkeys(("epochs", "learning_rate", "lora_alpha"), (math.ulp(0), math.inf)),
+    "max_new_tokens": (1, math.inf),
     "max_length": (2, math.inf),
     "lora_dropout": (0, 1),
     "seed": (0, 2**32),
