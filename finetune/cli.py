@@ -18,9 +18,9 @@ from jsonargparse import ArgumentParser
 
 from finetune import terminal
 from finetune.commands import COMMANDS
-from finetune.config import choices, read_config
+from finetune.config import choices, read_config, validated
 from finetune.errors import Failure, InputError, Interrupted, suggestion
-from finetune.settings import flag
+from finetune.settings import Settings, flag
 
 SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off")
 
@@ -30,13 +30,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows has a legacy encoding
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
-        name, values = parse(sys.argv[1:] if argv is None else list(argv))
+        argv = list(sys.argv[1:] if argv is None else argv)
+        name, values = parse(argv)
+        if name == "run":
+            from finetune import launch  # it imports torch
+
+            if (processes := launch.processes_wanted(validated(Settings(**values)))) > 1:
+                return launch.launch(argv, processes)
         COMMANDS[name].function(**values)
     except Failure as failure:
         terminal.complain("error", str(failure))
         return failure.exit_code
     except Interrupted as stop:
-        terminal.say("Stopped, and saved. The same command resumes the run.")
+        terminal.say(f"Stopped{', and saved' * stop.saved}. The same command resumes the run.")
         return stop.exit_code
     except KeyboardInterrupt:
         terminal.say("Stopped.")

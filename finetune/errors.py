@@ -1,7 +1,15 @@
 """The ways in which a command ends badly without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+# In the words of the system, and of torch.save, which does not pass them on.
+_FULL_DISK = re.compile(
+    "No space left|quota exceeded|File too large|not enough space|failed writing file|unexpected pos"
+)
 
 
 class Failure(Exception):
@@ -24,12 +32,41 @@ class InputError(Failure):
     exit_code = 2
 
 
-class Interrupted(KeyboardInterrupt):
-    """A signal stopped the run, after a checkpoint was saved."""
+class OutOfMemory(Failure):
+    """In mid-run, with lighter settings left for the next start. Only a launcher ever sees the exit code."""
 
-    def __init__(self, signal_number: int) -> None:
+    exit_code = 75  # EX_TEMPFAIL
+
+
+class PeerLost(Failure):
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"another process of this run has stopped: {cause}",
+            "see its own message, if it left one; the same command resumes the run",
+        )
+        self.args = (cause,)  # as it is pickled
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal stopped the run. `saved`: a checkpoint of its last step was taken first."""
+
+    def __init__(self, signal_number: int, saved: bool = True) -> None:
         super().__init__(signal_number)
         self.exit_code = 128 + signal_number
+        self.saved = saved
+
+
+@contextmanager
+def full_disk_explained(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Failure) or not _FULL_DISK.search(str(error)):
+            raise
+        raise Failure(
+            f"the disk is full at {folder}; no earlier checkpoint is lost",
+            "free some space and run the same command, or move the folder and give its new place as --output-dir",
+        ) from None
 
 
 def first_line(error: BaseException) -> str:

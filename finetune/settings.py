@@ -98,6 +98,8 @@ class Settings:
     eval_steps: int | None = setting(None, "training", "result",
         "Evaluate and save every N steps. Default: every epoch, and at least ten times in runs over 1,000 steps.",
         "N")
+    early_stopping: int | None = setting(None, "training", "result",
+        "Stop once N evaluations in a row have not beaten the best eval loss. Default: train to the end.", "N")
     seed: int = setting(42, "training", "result",
         "Seeds the held-out split, the order of the examples, new weights and dropout.", "N")
     set: Mapping[str, Any] = setting({}, "training", "result",
@@ -117,7 +119,7 @@ class Settings:
         "An adapter_config.json, to train any PEFT method.", "FILE")
 
     device: str | None = setting(None, "hardware", "hardware",
-        "cpu, mps, cuda or cuda:N. Default: the best one present.", "NAME")
+        "cpu, mps, cuda or cuda:N. Default: the best kind present, and every visible GPU.", "NAME")
     precision: Literal["auto", "bf16", "fp16", "fp32"] = setting("auto", "hardware", "result",
         "The precision of the arithmetic. Trained weights are always kept in fp32.")
     max_batch_tokens: int | None = setting(None, "hardware", "hardware",
@@ -132,6 +134,8 @@ class Settings:
         "The run folder. Default: runs/<model>-<hash of the settings, data and model>.", "DIR")
     restart: bool = setting(False, "output", "display",
         "Move the run in that folder aside, and start again.")
+    save_minutes: float = setting(15.0, "output", "display",
+        "Also save a checkpoint when this many minutes have passed since the last one.", "N")
     dry_run: bool = setting(False, "output", "display",
         "Stop after the rehearsal, with its estimate of time, memory and disk.")
     preview_samples: int | Literal["all"] = setting(8, "output", "display",

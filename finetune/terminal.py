@@ -1,5 +1,6 @@
 """Everything that reaches the terminal goes through here, so that the user's text stays text."""
 
+import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,8 +9,16 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` that reads us, and the run must live on to save. rich would exit."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 # Control characters start escape sequences, and direction overrides reorder what follows them.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -49,7 +58,7 @@ def progress(description: str, total: int | None, completed: int = 0) -> Iterato
         transient=True,
         refresh_per_second=2,
         speed_estimate_period=3600,
-        disable=not console.is_terminal,
+        disable=console.quiet or not console.is_terminal,
     ) as bar:
         task = bar.add_task(printable(description), total=total, completed=completed)
 

@@ -14,7 +14,7 @@ from test_rehearsal import weights
 import finetune.cli
 from finetune import InputError, Run
 from finetune.errors import Interrupted
-from finetune.training.callbacks import Guard
+from finetune.training.guard import Guard
 
 
 def stopped_after(step, settings, number=signal.SIGTERM):

@@ -20,7 +20,7 @@ from finetune.data.encoded import Encoded
 from finetune.model.forward import Forward
 from finetune.settings import Settings
 from finetune.training.arguments import Arguments
-from finetune.training.callbacks import Guard
+from finetune.training.guard import Guard
 from finetune.training.job import make_job
 
 ARCHITECTURES = ["llama", "gpt2", "gemma2", "cohere", "mixtral", "gemma3", "lfm2"]

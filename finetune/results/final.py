@@ -1,13 +1,14 @@
 """The end of a run: final/, proven by loading it back, and the figures."""
 
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from transformers import TrainerState
 
 from finetune.errors import Failure
-from finetune.files import read_json, write_json
+from finetune.files import write_json
 from finetune.model import hardware
 from finetune.model.origin import Location
 from finetune.model.probes import measure_head
@@ -18,25 +19,31 @@ from finetune.training.build import saved_from
 from finetune.training.session import Session
 
 
-def finish(session: Session, run: Run) -> None:
-    """The session's model is given up, so that two copies are never in memory."""
-    kept = checkpoints.sealed(run.folder)
-    best = checkpoints.best(kept)
-    assert best
+def finish(session: Session, run: Run, state: TrainerState) -> dict[str, Any]:
+    """Returns the record. The session's model is given up, so that two copies are never in memory."""
+    best = checkpoints.best_intact(run.folder)
+    if not best:
+        raise Failure(
+            f"no evaluated checkpoint in {run.folder} is whole",
+            "check the disk; the same command trains the lost steps again",
+        )
     partial = run.folder / ".final.partial"
-    shutil.rmtree(partial, ignore_errors=True)
     checkpoints.copy_model(best.path(run.folder), partial)
     _verify(session, Location(str(partial)), best)
-    shutil.rmtree(run.final, ignore_errors=True)  # from a process that was killed just after this point
+    checkpoints.flush(partial)
+    if run.final.exists():  # from a process that was killed before it could record the end
+        shutil.rmtree(run.final.rename(run.folder / ".old-final.partial"))
     partial.rename(run.final)
 
     shutil.copyfile(session.job.data.cache / "valid.arrow", run.folder / VALIDATION)
-    state = read_json(kept[-1].path(run.folder) / "trainer_state.json")
-    write_json(run.folder / "trainer_state.json", state)
-    trained, evaluated = _results(state["log_history"], best)
+    history = [each for each in state.log_history if "train_runtime" not in each]  # it counts micro-batches
+    write_json(run.folder / "trainer_state.json", asdict(state) | {"log_history": history})
+    trained, evaluated = _results(history, best)
+    trained["stopped_early"] = state.global_step < session.job.plan.steps
     write_json(run.folder / "train_results.json", trained)
     write_json(run.folder / "eval_results.json", evaluated)
     run.update(status="finished", metrics=evaluated | trained)
+    return run.record
 
 
 def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) -> None:

@@ -4,8 +4,9 @@ import hashlib
 import json
 import platform
 import re
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from importlib import metadata
 from itertools import count
@@ -18,13 +19,14 @@ from finetune import terminal
 from finetune.checks import Finding
 from finetune.config import as_plain, config_text
 from finetune.data.tokenizer import tokenizer_hash
-from finetune.errors import InputError
+from finetune.errors import InputError, full_disk_explained
 from finetune.files import write_atomically
-from finetune.results.record import FORMAT_VERSION, NAME, Run
+from finetune.results.record import FORMAT_VERSION, KILLED, LOCK, NAME, Run
 from finetune.settings import flag
+from finetune.training import ranks
 from finetune.training.job import TrainingJob
 
-LOCK = ".lock"
+LOCK_SECONDS = 0.5  # whoever reads a record holds the lock for a moment
 LIBRARIES = ("finetune", "torch", "transformers", "datasets", "accelerate", "peft", "bitsandbytes")
 # --set fields that suit the hardware or change what is shown, and so leave a run the same run.
 INCIDENTAL = ("dataloader_", "ddp_", "report_to", "run_name", "project", "torch_empty_cache", "skip_memory")
@@ -67,29 +69,86 @@ def _folder_for(job: TrainingJob, mine: dict[str, Any]) -> Path:
 
 @contextmanager
 def claim(job: TrainingJob, findings: list[Finding], to_train: bool) -> Iterator[Run]:
-    """Hold the job's folder. The record of a run that has started is left as it is."""
+    """Hold the job's folder, and record how the work inside ends. Only the first process holds it and writes."""
     mine = identity(job)
+    first, *others = ranks.gather(mine)
+    for changes in filter(None, (differences(first, other) for other in others)):
+        problem = "\n  ".join(["the processes were given different jobs", *changes])
+        raise ranks.shared(InputError(problem, "give every node the same command, files and model"))
     folder = _folder_for(job, mine)
-    if job.settings.restart and (folder / NAME).is_file() and not any(each.stops(job.settings) for each in findings):
+    with ExitStack() as held:
+        run = ranks.on_main(_take, folder, job, findings, mine, to_train, held)
+        run.folder, run.writable = folder, run.writable and ranks.is_main()
+        with ranks.together():
+            if not (folder / NAME).is_file():
+                raise InputError(f"{folder} is not there on every node", "give an --output-dir on a shared disk")
+        try:
+            with ranks.lost_peers_explained(), full_disk_explained(folder):
+                yield run
+        except BaseException as error:
+            if to_train and ranks.reports(error):
+                run.record_ending(error)
+            raise
+
+
+def _take(
+    folder: Path, job: TrainingJob, findings: list[Finding], mine: dict[str, Any], to_train: bool, held: ExitStack
+) -> Run:
+    """The record of a run that has started changes only when it is to be trained further."""
+    settings = job.settings
+    restart = to_train and settings.restart and not ranks.restarted()
+    if restart and (folder / NAME).is_file() and not any(each.stops(settings) for each in findings):
         _move_aside(folder)
     _require_ours(folder)
-    lock = FileLock(folder / LOCK, blocking=False)
     try:
-        lock.acquire()
+        held.enter_context(FileLock(folder / LOCK, timeout=LOCK_SECONDS))
+        locked = True
     except Timeout:
         if to_train or not (folder / NAME).is_file():
             raise _in_use(folder) from None
-    try:
-        run = Run.open(folder) if (folder / NAME).is_file() else None
-        if run and (run.status != "previewed" or not lock.is_locked):
+        locked = False
+    if locked:
+        _sweep(folder)
+        held.callback(_sweep, folder)
+    run = Run.open(folder) if (folder / NAME).is_file() else None
+    with full_disk_explained(folder):
+        if run and (run.status != "previewed" or not locked):
             _require_same(run, mine)
+            run.writable = to_train and not settings.dry_run
+            if locked and run.status == "running":
+                run.update(**KILLED)
+            return run
+        if not settings.output_dir:
+            _mention_unfinished(folder, mine)
+        run = Run(folder, {})
+        run.update(**_description(job, mine, findings))
+        write_atomically(folder / "config.yaml", config_text(settings, job.origin.given.revision))
+    return run
+
+
+def _sweep(folder: Path) -> None:
+    """Whatever is half made has such a name, and a killed process cannot remove it."""
+    for each in folder.glob(".*.partial"):
+        if each.is_dir():
+            shutil.rmtree(each, ignore_errors=True)
         else:
-            run = Run(folder, {})
-            run.update(**_description(job, mine, findings))
-            write_atomically(folder / "config.yaml", config_text(job.settings, job.origin.given.revision))
-        yield run
-    finally:
-        lock.release()
+            each.unlink(missing_ok=True)
+
+
+def _mention_unfinished(folder: Path, mine: dict[str, Any]) -> None:
+    """An edit leads to a new folder, and whoever meant to resume should hear of it."""
+    unfinished = []
+    for path in sorted(folder.parent.glob(f"*-{'[0-9a-f]' * 8}/{NAME}")):
+        with suppress(InputError, KeyError):
+            run = Run.open(path.parent)
+            if run.status not in ("previewed", "finished") and (changes := differences(run.record["identity"], mine)):
+                unfinished.append((changes, run))
+    if unfinished:
+        changes, run = min(unfinished, key=lambda each: len(each[0]))
+        resume = ["to resume that one, undo the difference"] * (run.status != "running")
+        terminal.complain(
+            "note", "\n  ".join([f"this is a new run, beside {run.folder} ({run.status})", *changes, *resume])
+        )
 
 
 def _require_ours(folder: Path) -> None:
@@ -116,7 +175,7 @@ def _require_same(run: Run, mine: dict[str, Any]) -> None:
     if changes := differences(run.record["identity"], mine):
         raise InputError(
             "\n  ".join([f"{run.folder} holds another run ({run.status})", *changes]),
-            "give another --output-dir, or --restart to move that run aside",
+            "give another --output-dir, or `run --restart` to move that run aside",
         )
 
 
@@ -124,7 +183,7 @@ def _move_aside(folder: Path) -> None:
     folder = folder if folder.name not in ("", "..") else folder.resolve()
     aside = next(path for n in count(1) if not (path := folder.with_name(f"{folder.name}.old-{n}")).exists())
     try:
-        with FileLock(folder / LOCK, blocking=False):
+        with FileLock(folder / LOCK, timeout=LOCK_SECONDS):
             started = Run.open(folder).status != "previewed"
     except Timeout:
         raise _in_use(folder) from None

@@ -12,7 +12,8 @@ SHORTCUTS = {"flat_rows": "flat rows", "chunked_head": "chunked head", "shared_p
 def show_setup(run: Run) -> None:
     record = run.record
     choices, parameters, estimate = record["choices"], record["parameters"], record["estimate"]
-    fact("device", f"{record['hardware']['name']}, {choices['precision']}, {choices['optim']}")
+    many = f"{choices['processes']} processes on " * (choices["processes"] > 1)
+    fact("device", f"{many}{record['hardware']['name']}, {choices['precision']}, {choices['optim']}")
     share = parameters["trainable"] / parameters["total"]
     fact("trainable", f"{parameters['trainable']:,} of {parameters['total']:,} parameters ({share:.1%})")
     used = [name for key, name in SHORTCUTS.items() if record["shortcuts"][key]["on"]] or ["plain path"]
@@ -36,6 +37,8 @@ def show_ending(run: Run) -> None:
     change = f"{after / before - 1:+.0%}, " if before else ""
     say()
     fact("eval loss", f"{before:.4f} before, {after:.4f} after ({change}best at step {metrics['best_step']})")
+    if metrics["stopped_early"]:
+        fact("stopped", f"early, at step {metrics['steps']} of {run.record['plan']['steps']}")
     fact(
         "took",
         f"{duration(metrics['seconds'])}, {metrics['tokens_per_second']:,.0f} tokens/s, "
@@ -47,6 +50,8 @@ def show_ending(run: Run) -> None:
         shlex.quote(str(run.folder.parent if run.folder.parent.name == "runs" else run.folder)),
     )
     fact("next", f"python -m finetune generate {folder}\ntensorboard --logdir {logs}")
+    if not run.final.is_dir():
+        complain("warning", f"{run.final} is gone\n  fix: give the best checkpoint in its place, or --restart")
     if metrics["skipped_steps"]:
         complain("note", f"{plural(metrics['skipped_steps'], 'step')} overflowed fp16, and changed no weights")
     if after >= before:

@@ -10,7 +10,7 @@ from transformers.training_args import OptimizerNames
 
 from finetune.data.plan import Plan
 from finetune.errors import InputError, first_line, suggestion
-from finetune.settings import Settings
+from finetune.settings import Settings, flag
 
 # By the start of a field's name: what to do instead.
 OWNED = {
@@ -25,7 +25,9 @@ OWNED = {
     ("seed", "data_seed"): "use --seed",
     ("bf16", "fp16"): "use --precision",
     ("use_cpu",): "use --device",
-    ("eval", "save_st", "do_"): "use --eval-steps",
+    ("eval", "do_"): "use --eval-steps",
+    ("save_st",): "use --eval-steps or --save-minutes",
+    ("ddp_find_unused", "ddp_static", "ddp_backend", "local_rank"): "leave it out: finetune joins the processes itself",
     ("resume_from_checkpoint",): "leave it out: the same command resumes a run",
     ("save_", "enable_jit", "restore_callback", "load_best", "metric_for_best", "greater_is"): (
         "leave it out: the best and the newest checkpoint are kept, and final/ is the best"
@@ -57,6 +59,9 @@ class Arguments(TrainingArguments):
 
 
 def check_arguments(settings: Settings) -> None:
+    for name in ("early_stopping", "save_minutes"):
+        if (number := getattr(settings, name)) is not None and not (isinstance(number, int | float) and number > 0):
+            raise InputError(f"{flag(name)} cannot be {number!r}", f"give {flag(name)} a number above 0")
     known = [each.name for each in fields(TrainingArguments)]
     for name in settings.set:
         owned = (
@@ -131,6 +136,9 @@ def training_arguments(
         "save_steps": plan.steps,
         "metric_for_best_model": "eval_loss",
         "greater_is_better": False,
+        # A process with no examples in a step runs no layers.
+        "ddp_find_unused_parameters": True,
+        "ddp_broadcast_buffers": False,
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "log_level": "error",
@@ -139,8 +147,10 @@ def training_arguments(
         "use_cache": True,  # it lands in the saved config; the forward turns the cache off for itself
     }
     try:
-        return Arguments(**{**arguments, **settings.set, **chosen})
+        made = Arguments(**{**arguments, **settings.set, **chosen})
     except (ValueError, TypeError) as error:
         raise InputError(
             f"the Trainer refuses its arguments: {first_line(error)}", "mend --set or --precision"
         ) from None
+    made.mixed_precision = "fp16" if made.fp16 else "no"  # whatever `accelerate config` says
+    return made

@@ -1,54 +1,54 @@
 """What happens around the Trainer's steps: when to evaluate, save and stop, and what is shown."""
 
 import math
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from finetune import terminal
-from finetune.errors import Failure
+from finetune.errors import full_disk_explained
 from finetune.model.hardware import PeakMemory
-from finetune.training import checkpoints
+from finetune.training import checkpoints, guard, ranks
 from finetune.training.batches import step_totals
+from finetune.training.job import TrainingJob
 from finetune.training.session import Session
 
-# The loss scale starts at 2**16 and halves with each skipped step; by now it is far below 1.
-MOST_SKIPPED_IN_A_ROW = 20
+
+def has_ended(job: TrainingJob, state: TrainerState) -> bool:
+    """It follows from the log alone, so a resumed run stops early just where an unbroken one does."""
+    losses = [each["eval_loss"] for each in state.log_history if "eval_loss" in each and each["step"]]
+    since_best = len(losses) - 1 - losses.index(min(losses)) if losses else 0
+    return state.global_step >= job.plan.steps or since_best >= (job.settings.early_stopping or math.inf)
 
 
 class Schedule(TrainerCallback):
-    """Evaluates and saves by step number, and saves and stops after a signal."""
+    """Evaluates by step number; saves then, by the clock and after a signal; and stops."""
 
-    def __init__(self, eval_steps: list[int]) -> None:
-        self.eval_steps = set(eval_steps)
-        self.signal: int | None = None
+    def __init__(self, job: TrainingJob, received: list[int]) -> None:
+        self.job, self.eval_steps = job, set(job.plan.eval_steps())
+        self.received = received
+        self.signal: int | None = None  # one that any of the processes has received
+        self.saved = time.monotonic()
+
+    def _agree(self, control: TrainerControl) -> bool:
+        """Whether a save is due."""
+        late = time.monotonic() >= self.saved + 60 * self.job.settings.save_minutes
+        news = ranks.gather((self.received[:1], late))
+        self.signal = next((number for numbers, _ in news for number in numbers), None)
+        control.should_training_stop |= self.signal is not None
+        return self.signal is not None or any(late for _, late in news)
 
     def on_step_end(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         control.should_evaluate = state.global_step in self.eval_steps
-        control.should_save = control.should_evaluate or self.signal is not None
-        control.should_training_stop |= self.signal is not None
+        control.should_save = self._agree(control) or control.should_evaluate
 
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        def note(number: int, _: Any) -> None:
-            if self.signal is not None and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self.signal = number
-            terminal.say("Finishing this step and saving. Ctrl-C again leaves at once.")
-
-        main = threading.current_thread() is threading.main_thread()
-        before = {each: signal.signal(each, note) for each in (signal.SIGINT, signal.SIGTERM) if main}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._agree(control)  # after a signal during the evaluation or the save, no further step is needed
+        self.saved = time.monotonic()
+        control.should_training_stop |= has_ended(self.job, state)
 
 
 class Keeper(TrainerCallback):
@@ -58,50 +58,21 @@ class Keeper(TrainerCallback):
         self.session = session
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        session, step = self.session, state.global_step
-        path = session.folder / f"checkpoint-{step}"
-        checkpoints.save_companions(session.job, session.model, path)
-        eval_loss = state.log_history[-1].get("eval_loss")
-        checkpoints.seal(path, step, eval_loss, session.forward.losses(session.witnesses).tolist())
-        checkpoints.prune(session.folder)
+        ranks.gather(None)  # each process writes its own random state
+        ranks.on_main(self._complete, state)
 
-
-class Guard(TrainerCallback):
-    """Stops a run whose numbers have broken, before they reach a checkpoint."""
-
-    def __init__(self, session: Session) -> None:
-        self.session = session
-        self.skipped_in_a_row = 0
-
-    def on_log(self, args: Any, state: TrainerState, control: TrainerControl, logs: dict[str, Any], **_: Any) -> None:
-        step = state.global_step
-        for key, name in (("loss", "loss"), ("eval_loss", "eval loss")):
-            if not math.isfinite(logs.get(key, 0.0)):
-                raise self._failure(step, f"the {name} is {logs[key]}")
-        if "grad_norm" not in logs:
-            return
-        if math.isfinite(logs["grad_norm"]):
-            self.skipped_in_a_row = 0
-        elif self.session.forward.precision != "fp16":
-            raise self._failure(step, f"the gradient's norm is {logs['grad_norm']}")
-        else:
-            state.log_history[-1] |= {"skipped": True, "grad_norm": None}
-            self.skipped_in_a_row += 1
-            if self.skipped_in_a_row >= MOST_SKIPPED_IN_A_ROW:
-                raise self._failure(step, f"the gradient has overflowed fp16 {self.skipped_in_a_row} times in a row")
-
-    def _failure(self, step: int, what: str) -> Failure:
-        job, kept = self.session.job, checkpoints.sealed(self.session.folder)
-        lines = [f"at step {step} {what}"]
-        if step:
-            parts = job.data.train.parts_of(job.plan.examples_of(step))
-            sources = dict.fromkeys(job.data.train.part(each).source for each in parts)
-            lines.append(f"its examples: {', '.join(sources)}")
-        lines.append(
-            f"the last good checkpoint is {kept[-1].path(self.session.folder)}" if kept else "no checkpoint was due yet"
+    def _complete(self, state: TrainerState) -> None:
+        session, step, history = self.session, state.global_step, state.log_history
+        witness = session.forward.losses(session.witnesses)
+        if not witness.isfinite().all():
+            raise guard.failure(session, step, "the update has broken the weights")
+        checkpoint = checkpoints.Checkpoint(
+            step, history[-1].get("eval_loss"), witness.tolist(), {}, suspect=guard.looks_wrong(history)
         )
-        precision = ", or --precision bf16 or fp32" if self.session.forward.precision == "fp16" else ""
-        return Failure("\n  ".join(lines), f"look at those examples, and try a lower --learning-rate{precision}")
+        with full_disk_explained(session.folder):
+            checkpoints.save_companions(session.job, session.model, checkpoint.path(session.folder))
+            checkpoints.seal(session.folder, checkpoint)
+        checkpoints.prune(session.folder)
 
 
 class Monitor(TrainerCallback):
@@ -158,13 +129,13 @@ class AdaLoraBudget(TrainerCallback):
     FILE = "adalora.state"
 
     def __init__(self, session: Session) -> None:
-        self.folder, self.tuner = session.folder, session.model.base_model
+        self.folder, self.device, self.tuner = session.folder, session.device, session.model.base_model
         self.config = session.model.active_peft_config
         self.pattern = self.config.rank_pattern
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if state.global_step:
-            self.pattern, *scores = torch.load(self.folder / f"checkpoint-{state.global_step}" / self.FILE, args.device)
+            self.pattern, *scores = torch.load(self.folder / f"checkpoint-{state.global_step}" / self.FILE, self.device)
             vars(self.tuner.rankallocator).update(zip(self.SCORES, scores, strict=True))
 
     def on_optimizer_step(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
@@ -175,4 +146,5 @@ class AdaLoraBudget(TrainerCallback):
 
     def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         scores = [getattr(self.tuner.rankallocator, name) for name in self.SCORES]
-        torch.save([self.pattern, *scores], self.folder / f"checkpoint-{state.global_step}" / self.FILE)
+        if ranks.is_main():
+            torch.save([self.pattern, *scores], self.folder / f"checkpoint-{state.global_step}" / self.FILE)

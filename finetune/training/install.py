@@ -8,17 +8,21 @@ import torch
 from torch import Tensor
 
 from finetune.model.forward import Forward
+from finetune.training import ranks
 
 
 @contextmanager
 def installed(forward: Forward) -> Iterator[None]:
     model = forward.model
+    # DDP joins in a step's all-reduce only once the backward pass has reached a parameter.
+    anchor = min((each for each in model.parameters() if each.requires_grad), key=Tensor.numel)
 
     def for_the_trainer(num_items_in_batch: Tensor | None = None, **batch: Any) -> dict[str, Tensor]:
         count = len(batch["labels"])
         if not count:  # a filler, in a step with fewer micro-batches than the heaviest
             zero = torch.zeros((), device=model.device, requires_grad=True)
-            return {"loss": zero.clone(), "loss_sum": zero.detach().view(1)}
+            nothing = anchor.flatten()[:0].float().sum() if ranks.count() > 1 else 0
+            return {"loss": zero + nothing, "loss_sum": zero.detach().view(1)}
         total, losses = forward(batch)
         divisor = count if num_items_in_batch is None else num_items_in_batch
         return {"loss": total / divisor, "loss_sum": losses.sum().view(1)}

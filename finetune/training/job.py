@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from finetune import terminal
 from finetune.data.collate import shared_share
@@ -16,12 +17,14 @@ from finetune.model.origin import Origin, choose_max_length, find_model
 from finetune.model.targets import check_targets
 from finetune.settings import Settings
 from finetune.training.arguments import check_arguments, default_optimizer, learning_rates
+from finetune.training.batches import Dealt
 
 # Beyond these, a larger micro-batch is hardly faster.
 BATCH_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 32768}
 # Below this share of the tokens, computing common prefixes once does not repay its overhead.
 LEAST_SHARED = 0.08
 SAMPLED_STEPS = 32
+DIVERGING = "diverging-loss"  # for --allow
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,10 @@ def first_budget(job: TrainingJob, device: str) -> int:
     """Where the rehearsal starts from. The plain path takes each step as one batch, if that fits."""
     whole_step = job.settings.batch_size * int(job.data.train.lengths.max())
     return job.settings.max_batch_tokens or (whole_step if job.settings.plain else BATCH_TOKENS[device])
+
+
+def likely_layout(job: TrainingJob, chosen: dict[str, Any] | None) -> Dealt:
+    """The one that a run has recorded, or else a guess."""
+    if chosen:
+        return Dealt(chosen["flat"], chosen["max_batch_tokens"], chosen["share"], processes=chosen["processes"])
+    return Dealt(not job.settings.plain, first_budget(job, "cpu"), job.shares_prefixes)

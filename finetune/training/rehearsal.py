@@ -17,12 +17,12 @@ import numpy as np
 import torch
 
 from finetune import terminal
-from finetune.data.collate import micro_batches
 from finetune.data.encoded import Encoded, EncodedSet
 from finetune.errors import InputError, first_line
 from finetune.model import hardware
-from finetune.training.batches import EvalBatches, Survey, survey
-from finetune.training.checkpoints import flush_and_hash, save_companions
+from finetune.training import ranks
+from finetune.training.batches import Survey, survey
+from finetune.training.checkpoints import flush_and_hash, save_companions, sealed
 from finetune.training.session import Session
 
 # The rest is for fragmentation, and for what a step allocates between two looks.
@@ -41,19 +41,32 @@ class Estimate:
 
 def rehearse(session: Session, steps_done: int) -> Estimate:
     """Sets the session's token budget, accumulation and activation checkpointing."""
-    job, stage = session.job, _Stage(session)
+    with ranks.together():
+        job, stage = session.job, _Stage(session)
     with session.forward.active():
         whole = stage.fit()
         step_seconds = stage.time_steps(whole, steps_done)
         eval_seconds = stage.time_evaluation()
     state_bytes = sum(each.nbytes for state in stage.optimizer.state.values() for each in _tensors(state))
-    peak = stage.peak.read()
+    peak = stage.peak.read() + stage.buckets
     stage.close()
 
     saves = sum(step > steps_done for step in job.plan.eval_steps())
-    save_seconds, disk = _rehearse_saving(session, state_bytes, min(saves, CHECKPOINTS_AT_ONCE - bool(steps_done)))
+    by_the_clock = int(step_seconds / (60 * job.settings.save_minutes))
+    at_once = min(saves + by_the_clock, CHECKPOINTS_AT_ONCE - len(sealed(session.folder)))
+    save_seconds, disk = ranks.on_main(_rehearse_saving, session, state_bytes, max(at_once, min(saves, 1)))
     evaluations = saves + (not steps_done)
-    return Estimate(step_seconds + evaluations * eval_seconds + saves * save_seconds, peak, disk)
+    return Estimate(step_seconds + evaluations * eval_seconds + (saves + by_the_clock) * save_seconds, peak, disk)
+
+
+def own_capacity(device: torch.device) -> int:
+    """The processes on a node share its free memory, unless each has a GPU."""
+    capacity, used = hardware.memory_capacity(device), hardware.memory_in_use(device)
+    return capacity if device.type == "cuda" else used + (capacity - used) // ranks.on_this_node()
+
+
+def _trainable_bytes(session: Session) -> int:
+    return sum(each.nbytes for each in session.model.parameters() if each.requires_grad)
 
 
 def _tensors(state: dict[str, Any]) -> list[torch.Tensor]:
@@ -65,7 +78,9 @@ class _Stage:
         self.session, self.model, self.device = session, session.model, session.device
         self.data = session.job.data
         hardware.release_memory(self.device)
-        self.capacity = hardware.memory_capacity(self.device)
+        # DDP will hold a second copy of the gradients.
+        self.buckets = _trainable_bytes(session) if ranks.count() > 1 else 0
+        self.capacity = own_capacity(self.device) - self.buckets
         self.peak = hardware.PeakMemory(self.device)
         try:
             self.optimizer = session.trainer().create_optimizer()
@@ -82,21 +97,21 @@ class _Stage:
     def fit(self) -> Survey:
         """Halve the budget until the worst micro-batch fits; only then give up speed for checkpointing."""
         session, job = self.session, self.session.job
-        longest = int(max(self.data.train.lengths.max(), self.data.valid.lengths.max()))
         wanted = session.max_batch_tokens
         while True:
             whole = survey(self.data.train, job.plan, session.layout)
-            if self._fits(whole):
+            with ranks.together():
+                fits = self._fits(whole)
+            if all(ranks.gather(fits)):
                 session.accumulation = whole.accumulation
                 return whole
-            tried = min(whole.most_positions, session.max_batch_tokens)
-            if tried > longest and not job.settings.max_batch_tokens:
-                session.max_batch_tokens = max(longest, tried // 2)
-            elif not session.activation_checkpointing and _can_checkpoint(session):
-                _enable_checkpointing(session)
+            if not job.settings.max_batch_tokens and (smaller := session.smaller_budget(whole.most_positions)):
+                session.max_batch_tokens = smaller
+            elif not session.activation_checkpointing and session.can_checkpoint():
+                session.enable_checkpointing()
                 session.max_batch_tokens = wanted
             else:
-                raise self._nothing_fits(longest)
+                raise ranks.shared(self._nothing_fits(session.longest))
 
     def _fits(self, whole: Survey) -> bool:
         train, valid = self.data.train, self.data.valid
@@ -190,27 +205,15 @@ class _Stage:
         """Time the step of median size, or a sample of its micro-batches, and scale that by size."""
         data, plan = self.data.train, self.session.job.plan
         step = int(np.argsort(whole.positions, kind="stable")[plan.steps // 2]) + 1
-        groups = micro_batches(data, plan.examples_of(step), self.session.layout)
+        groups = self.session.layout.of_step(data, plan, step)[0]
         rate = self._per_position(self._backward, data, groups[:: -(-len(groups) // TIMED_MICRO_BATCHES)])
         return float(rate * whole.positions[steps_done:].sum() + self._timed(self._step) * (plan.steps - steps_done))
 
     def time_evaluation(self) -> float:
         data, layout = self.data.valid, self.session.layout
-        groups = EvalBatches(data, layout).groups
+        groups = layout.deal(data, np.arange(len(data.lengths)))[0]
         rate = self._per_position(self.session.forward.losses, data, [groups[(len(groups) - 1) // 2]])
         return rate * sum(layout.size(data, group).positions for group in groups)
-
-
-def _can_checkpoint(session: Session) -> bool:
-    # Prefix tuning reaches the layers through the cache, which checkpointing turns off.
-    return session.model.supports_gradient_checkpointing and session.job.method.name.lstrip("q") != "prefix_tuning"
-
-
-def _enable_checkpointing(session: Session) -> None:
-    model = session.model
-    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-    enable({"use_reentrant": False})
-    session.activation_checkpointing = True
 
 
 def _rehearse_saving(session: Session, state_bytes: int, checkpoints: int) -> tuple[float, int]:
@@ -224,8 +227,8 @@ def _rehearse_saving(session: Session, state_bytes: int, checkpoints: int) -> tu
                 "free some space, give an --output-dir on a larger disk, or train an adapter (--method lora)",
             )
 
-    require(checkpoints * (state_bytes + sum(each.nbytes for each in session.model.parameters() if each.requires_grad)))
-    with tempfile.TemporaryDirectory(prefix=".rehearsal-", dir=session.folder) as name:
+    require(checkpoints * (state_bytes + _trainable_bytes(session)))
+    with tempfile.TemporaryDirectory(prefix=".rehearsal-", suffix=".partial", dir=session.folder) as name:
         start = time.perf_counter()
         try:
             session.model.save_pretrained(name)

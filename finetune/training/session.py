@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from transformers import EvalPrediction, PrinterCallback, Trainer, TrainerCallback
 
-from finetune.data.collate import Layout
 from finetune.data.encoded import Encoded
 from finetune.model.forward import Forward, Model
+from finetune.training import ranks
 from finetune.training.arguments import training_arguments
-from finetune.training.batches import Collator, EvalBatches, TrainBatches
+from finetune.training.batches import Collator, Dealt, EvalBatches, TrainBatches
 from finetune.training.job import TrainingJob
 
 
@@ -37,8 +37,27 @@ class Session:
         return self.model.device
 
     @property
-    def layout(self) -> Layout:
-        return self.forward.layout(self.max_batch_tokens)
+    def layout(self) -> Dealt:
+        return Dealt(**vars(self.forward.layout(self.max_batch_tokens)), processes=ranks.count())
+
+    def can_checkpoint(self) -> bool:
+        # Prefix tuning reaches the layers through the cache, which checkpointing turns off.
+        return self.model.supports_gradient_checkpointing and self.job.method.name.lstrip("q") != "prefix_tuning"
+
+    def enable_checkpointing(self) -> None:
+        model = self.model
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+        self.activation_checkpointing = True
+
+    def smaller_budget(self, most_positions: int) -> int | None:
+        """Half of the largest micro-batch, but an example is never cut."""
+        tried, longest = min(most_positions, self.max_batch_tokens), self.longest
+        return max(longest, tried // 2) if tried > longest else None
+
+    @property
+    def longest(self) -> int:
+        return int(max(self.job.data.train.lengths.max(), self.job.data.valid.lengths.max()))
 
     def choices(self) -> dict[str, Any]:
         return {
@@ -46,6 +65,7 @@ class Session:
             "optim": self.optim,
             "flat": self.layout.flat,
             "share": self.layout.share,
+            "processes": ranks.count(),
             "max_batch_tokens": self.max_batch_tokens,
             "micro_batches_per_step": self.accumulation,
             "activation_checkpointing": self.activation_checkpointing,

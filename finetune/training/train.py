@@ -1,70 +1,169 @@
 """Load the model, prove its shortcuts, and run the Trainer."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
 import torch
 from torch.utils.tensorboard import SummaryWriter
+from transformers import TrainerState
 from transformers.integrations import TensorBoardCallback
 
 from finetune import terminal
-from finetune.errors import Interrupted
+from finetune.data.encoded import Encoded
+from finetune.errors import Failure, Interrupted, OutOfMemory
+from finetune.files import read_json, write_json
 from finetune.model import hardware
 from finetune.model.load import count_parameters
 from finetune.model.origin import Location
-from finetune.model.probes import probe, probe_sequences
+from finetune.model.probes import Probed, probe, probe_sequences
 from finetune.model.targets import require_gradients
 from finetune.results.record import Run
+from finetune.training import checkpoints, ranks, signals
 from finetune.training.arguments import default_optimizer
+from finetune.training.batches import survey
 from finetune.training.build import build_model
-from finetune.training.callbacks import AdaLoraBudget, Guard, Keeper, Monitor, Schedule
+from finetune.training.callbacks import AdaLoraBudget, Keeper, Monitor, Schedule, has_ended
 from finetune.training.checkpoints import Checkpoint
+from finetune.training.guard import Guard
 from finetune.training.install import installed
 from finetune.training.job import TrainingJob, first_budget
+from finetune.training.rehearsal import own_capacity
 from finetune.training.session import Session
+
+LIGHTER = ".lighter.json"  # left by the process that ran out of memory, for the next start
 
 
 def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkpoint | None) -> Session:
     """A resumed run keeps its optimizer, and on the same hardware its other choices too."""
-    settings, name = job.settings, hardware.describe(device)
+    settings, name = job.settings, " and ".join(dict.fromkeys(ranks.gather(hardware.describe(device))))
     earlier = run.record["choices"] if start else {}
     optim = earlier.get("optim") or settings.optim or default_optimizer(device.type)
     if start and run.record["hardware"]["name"] != name:
         earlier = {}
-    precision = earlier.get("precision") or hardware.choose_precision(settings, device)
-    capacity = hardware.memory_capacity(device)
-    job.weights.require_room(job.method, precision, optim, capacity, name)
+    with ranks.together():
+        precision = earlier.get("precision") or hardware.choose_precision(settings, device)
+    precision = precision if len(set(ranks.gather(precision))) == 1 else "fp32"
+    capacity = min(ranks.gather(own_capacity(device)))
+    with ranks.together():
+        job.weights.require_room(job.method, precision, optim, capacity, name)
+        probed, sequences = _load_and_probe(job, run, device, precision, start)
+    before = {key: each["reason"] for key, each in run.record["shortcuts"].items()} if earlier else {}
+    probed = _without(probed, [*ranks.gather(probed.declined), before])
+    run.record |= {
+        "hardware": {"device": device.type, "name": name, "memory_bytes": capacity},
+        "parameters": dict(zip(("trainable", "total"), count_parameters(probed.forward.model), strict=True)),
+        "shortcuts": {key: {"on": not reason, "reason": reason} for key, reason in probed.declined.items()},
+    }
+    budget = settings.max_batch_tokens or earlier.get("max_batch_tokens") or first_budget(job, device.type)
+    lighter = ranks.on_main(_lighter, run)
+    session = Session(job, run.folder, probed.forward, optim, sequences, min(budget, lighter.get("budget", budget)))
+    # Another budget is another trade between memory and speed, for the rehearsal to settle.
+    kept = earlier.get("activation_checkpointing") and budget == earlier["max_batch_tokens"]
+    if kept or lighter.get("checkpointing"):
+        session.enable_checkpointing()
+    return session
 
+
+def _load_and_probe(
+    job: TrainingJob, run: Run, device: torch.device, precision: str, start: Checkpoint | None
+) -> tuple[Probed, list[Encoded]]:
     hardware.keep_freed_memory()
     model = build_model(job, device, precision, Location(str(start.path(run.folder))) if start else None)
     sequences = probe_sequences(
         [*map(job.data.train.part, range(min(3, len(job.data.train))))], job.data.format.max_length
     )
-    probed = probe(model, precision, sequences, settings.plain, share=job.shares_prefixes)
+    probed = probe(model, precision, sequences, job.settings.plain, share=job.shares_prefixes)
     if job.method.adapter:
         require_gradients(model, probed.without_gradient)
-    run.record |= {
-        "hardware": {"device": device.type, "name": name, "memory_bytes": capacity},
-        "parameters": dict(zip(("trainable", "total"), count_parameters(model), strict=True)),
-        "shortcuts": {key: {"on": not reason, "reason": reason} for key, reason in probed.declined.items()},
-    }
-    budget = settings.max_batch_tokens or earlier.get("max_batch_tokens") or first_budget(job, device.type)
-    return Session(job, run.folder, probed.forward, optim, sequences, budget)
+    return probed, sequences
 
 
-def train(session: Session, start: Checkpoint | None) -> None:
+def _without(probed: Probed, verdicts: list[dict[str, str | None]]) -> Probed:
+    """Do without each shortcut that any process declines, or that the run has done without so far."""
+    declined = {key: next(filter(None, (each.get(key) for each in verdicts)), None) for key in probed.declined}
+    forward = probed.forward
+    if declined["chunked_head"]:
+        forward = replace(forward, objective=None, share=False)
+    if declined["flat_rows"]:
+        forward = replace(forward, kernel=None, share=False)
+    if declined["shared_prefixes"]:
+        forward = replace(forward, share=False)
+    if declined["mixed_precision"] and forward.precision != "fp32":
+        forward = replace(forward, model=forward.model.float(), precision="fp32")
+    return replace(probed, forward=forward, declined=declined)
+
+
+def _lighter(run: Run) -> dict[str, Any]:
+    path = run.folder / LIGHTER
+    return read_json(path) if path.is_file() else {}
+
+
+def train(session: Session, start: Checkpoint | None) -> TrainerState:
     """Ends with a sealed checkpoint of the last step, or raises."""
-    plan, done = session.job.plan, start.step if start else 0
+    job, folder, state = session.job, session.folder, TrainerState()
     if start:
-        terminal.say(f"Resuming from step {done} of {plan.steps}.")
-    if done == plan.steps:
-        return
-    schedule = Schedule(plan.eval_steps())
-    # TensorBoard forgets what an earlier process logged from this step on.
-    writer = SummaryWriter(str(session.folder / "tb"), purge_step=done + 1 if done else 0)
-    with writer, terminal.progress("evaluating", plan.steps, done) as update:
-        callbacks = [schedule, Guard(session), Keeper(session), Monitor(session, update), TensorBoardCallback(writer)]
-        if session.job.method.name.endswith("adalora"):
+        terminal.say(f"Resuming from step {start.step} of {job.plan.steps}.")
+        state = TrainerState.load_from_json(start.path(folder) / "trainer_state.json")
+    ranks.on_main(_clear_the_way, session, start)
+    if has_ended(job, state):
+        return state
+    done = state.global_step
+    with ExitStack() as stack:
+        stack.enter_context(_unsealed_removed(folder))
+        update = stack.enter_context(terminal.progress("evaluating", job.plan.steps, done))
+        schedule = Schedule(job, stack.enter_context(signals.deferred()))
+        callbacks = [Guard(session), Keeper(session), schedule, Monitor(session, update)]
+        if job.method.name.endswith("adalora"):
             callbacks.insert(0, AdaLoraBudget(session))
-        with installed(session.forward), schedule.listening():
-            trainer = session.trainer(callbacks, eval_on_start=not start)
-            trainer.train(resume_from_checkpoint=str(start.path(session.folder)) if start else None)
-    if schedule.signal is not None and trainer.state.global_step < plan.steps:
-        raise Interrupted(schedule.signal)
+        if ranks.is_main():
+            # TensorBoard forgets what an earlier process logged from this step on.
+            writer = SummaryWriter(str(folder / "tb"), purge_step=done + 1 if done else 0)
+            callbacks.append(TensorBoardCallback(stack.enter_context(writer)))
+        stack.enter_context(installed(session.forward))
+        trainer = session.trainer(callbacks, eval_on_start=not start)
+        try:
+            trainer.train(resume_from_checkpoint=str(start.path(folder)) if start else None)
+        except (RuntimeError, MemoryError) as error:
+            if not hardware.is_out_of_memory(error):
+                raise
+            raise _out_of_memory(session, trainer.state.global_step) from None
+    if schedule.signal is not None and not has_ended(job, trainer.state):
+        raise ranks.shared(Interrupted(schedule.signal))
+    return trainer.state
+
+
+def _clear_the_way(session: Session, start: Checkpoint | None) -> None:
+    (session.folder / LIGHTER).unlink(missing_ok=True)  # run.json has its choices by now
+    if start and session.forward.precision != "fp16":
+        # From other hardware. The Trainer would load it into a loss scaler that this run does not have.
+        checkpoints.forget(session.folder, start, "scaler.pt")
+
+
+@contextmanager
+def _unsealed_removed(folder: Path) -> Iterator[None]:
+    """What a failed save leaves behind may be what fills the disk."""
+    try:
+        yield
+    finally:
+        if ranks.is_main():
+            checkpoints.remove_unsealed(folder)
+
+
+def _out_of_memory(session: Session, steps_done: int) -> Failure:
+    whole = survey(session.job.data.train, session.job.plan, session.layout)
+    what = f"memory ran out after step {steps_done}, with micro-batches of up to {session.max_batch_tokens:,} tokens"
+    checkpointing = session.activation_checkpointing
+    if budget := session.smaller_budget(whole.most_positions):
+        change = f"micro-batches of up to {budget:,} tokens"
+    elif not checkpointing and session.can_checkpoint():
+        budget, checkpointing, change = session.max_batch_tokens, True, "activation checkpointing"
+    else:
+        return Failure(
+            f"{what}, and they can be no smaller",
+            "free the memory that other programs hold, or move to a larger device; the same command resumes the run",
+        )
+    write_json(session.folder / LIGHTER, {"budget": budget, "checkpointing": checkpointing})
+    return OutOfMemory(what, f"the next start carries on from the last checkpoint, with {change}")
