@@ -25,12 +25,12 @@ class TargetOptions:
     revision: str | None = same("revision")
     trust_remote_code: bool = same("trust_remote_code")
     device: str | None = same("device")
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = same("precision",
-        "The precision of the arithmetic; auto is the run's own, on the kind of device that it was trained on.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnsweringOptions(TargetOptions):
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = same("precision",
+        "The precision of the arithmetic; auto is the run's own, on the kind of device that it was trained on.")
     tokenizer: Path_ | None = same("tokenizer")
     eos_token: str | None = same("eos_token")
     chat: bool | None = same("chat")

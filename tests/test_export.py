@@ -51,6 +51,12 @@ def test_qlora_is_merged_into_the_base_that_does_better():
     assert loss_of("out", run) == pytest.approx(min(losses.values()), rel=1e-5)
 
 
+def test_a_run_in_16_bits_is_checked_in_the_arithmetic_of_its_export():
+    run = finetune.run(**tiny.job(method="qlora", precision="bf16", max_steps=1))
+    figures = finetune.export(run.folder, to="out")
+    assert figures["eval_loss_by_base"]["dequantised"] == pytest.approx(figures["trained_eval_loss"], rel=1e-6)
+
+
 def test_an_adapter_away_from_its_run_exports_in_16_bits(capsys):
     run = trained.run("qlora")
     shutil.copytree(run.final, "adapter")

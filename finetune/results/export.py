@@ -30,7 +30,7 @@ from finetune.results.target import INHERITED, Target, explaining_memory, find_t
 from finetune.settings import Settings
 
 CPU = torch.device("cpu")
-# How far the loss may move, as a share of it (or of 1, if it is smaller), by the coarsest type involved.
+# How far the loss may move, as a share of it (or of 1, if it is smaller), by the type of the export.
 TOLERANCES = {"fp32": 1e-3, "fp16": 1e-2, "bf16": 3e-2}
 # Any text shows whether two models are the same.
 SAMPLE = "The ferry leaves the north pier at 7:45, and takes about two hours if the weather holds."
@@ -79,15 +79,16 @@ def _best_export(target: Target, given: Examples | None, dtype: str, scratch: Pa
         bases = ["dequantised", *bases] if given and not is_quantised(target.origin) else ["dequantised"]
     losses = {}
     for base in bases:
-        _save(_merged(target, base).to(hardware.DTYPES[dtype]), target, examples, scratch / base)
+        _save(_merged(target, base, dtype).to(hardware.DTYPES[dtype]), target, examples, scratch / base)
         _free(target)
         saved = find_model(Settings(model=scratch / base, trust_remote_code=target.origin.trust_remote_code))
         losses[base] = _loss(load_base(saved, target.device, hardware.DTYPES[dtype]), dtype, target, examples)
         _free(target)
-    before = _loss(open_model(target.origin, target.device, target.precision), target.precision, target, examples)
+    # Not in the run's precision: bf16 arithmetic alone moves the loss of some models by several per cent.
+    before = _loss(open_model(target.origin, target.device, dtype), dtype, target, examples)
 
     faithful = losses[bases[0]]
-    if not abs(faithful - before) <= max(TOLERANCES[dtype], TOLERANCES[target.precision]) * max(before, 1):
+    if not abs(faithful - before) <= TOLERANCES[dtype] * max(before, 1):
         raise Failure(
             f"the export is not the trained model, and was not kept: a loss of {before:.4f} became {faithful:.4f}",
             "leave out --dtype" if dtype != "fp32" else "use the run's final/ as it is, and report this fault",
@@ -102,13 +103,13 @@ def _sample(target: Target) -> Examples:
     return scoring.read_examples(plain, Dataset.from_dict({"text": [SAMPLE]}))
 
 
-def _merged(target: Target, base: str) -> Model:
+def _merged(target: Target, base: str, dtype: str) -> Model:
     """In fp32, and on the CPU, where there is most room."""
     origin = target.origin
     if base == "original":
         model = load_base(origin, CPU, torch.float32)
     else:
-        model = load_base(origin, CPU, hardware.DTYPES[target.precision], four_bit=True)
+        model = load_base(origin, CPU, hardware.DTYPES[dtype], four_bit=True)
         try:
             model = model.dequantize(torch.float32).to(torch.float32)
         except NotImplementedError:
@@ -156,11 +157,13 @@ def _show(target: Target, figures: dict[str, Any], options: ExportOptions) -> No
     source = "the adapter" if target.origin.adapter else "the trained model"
     terminal.fact(
         "loss" if figures["on_sample_text"] else "eval loss",
-        f"{figures['eval_loss']:.4f} exported ({figures['dtype']}), "
-        f"{figures['trained_eval_loss']:.4f} for {source} ({target.precision})"
+        f"{figures['eval_loss']:.4f} exported, "
+        f"{figures['trained_eval_loss']:.4f} for {source}, both in {figures['dtype']}"
         + "\non one sample sentence; --valid checks it on your data"
         * figures["on_sample_text"],
     )
+    if target.run and (used := target.run.record["choices"]["precision"]) != figures["dtype"]:
+        terminal.fact("", f"the run measured its losses in {used}, so they may differ")
     if "dequantised" in (losses := figures["eval_loss_by_base"]):
         measured = ", ".join(f"{name} {loss:.4f}" for name, loss in losses.items())
         terminal.fact("base", f"merged into the {figures['base']} weights (loss: {measured})")
