@@ -3,13 +3,17 @@ PYTHON ?= python3
 OLDEST_TRANSFORMERS = 5.17.0
 MODEL_TESTS = tests/test_forward.py tests/test_run.py tests/test_adapters.py tests/test_rehearsal.py tests/test_resume.py
 
-.PHONY: run preview test test-oldest lint docs
+.PHONY: run preview test test-long test-oldest lint docs
 
 run preview: .venv/installed
 	.venv/bin/python -m finetune $@ $(ARGS)
 
 test: .venv/installed
 	.venv/bin/python -m pytest $(ARGS)
+
+# All 20 kills, and every launcher with fresh interpreters.
+test-long: .venv/installed
+	FINETUNE_LONG_TESTS=1 .venv/bin/python -m pytest tests/test_kills.py tests/test_launch.py $(ARGS)
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest $(MODEL_TESTS) $(ARGS)

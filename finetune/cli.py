@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a pipe on Windows has a legacy encoding
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # torch reads it when it is imported
     try:
         argv = list(sys.argv[1:] if argv is None else argv)
         name, values = parse(argv)

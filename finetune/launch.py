@@ -9,8 +9,8 @@ import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -50,8 +50,9 @@ def launch(argv: Sequence[str], processes: int) -> int:
     return 1 if -signal.SIGKILL in codes else min((each for each in codes if each > 0), default=1)
 
 
-def _run_once(argv: Sequence[str], processes: int, restarts: int) -> tuple[list[int], list[int]]:
-    """The exit codes of the processes that failed, and the signals that were passed on to them."""
+@contextmanager
+def meeting_place(processes: int, restarts: int = 0) -> Iterator[dict[int, dict[str, str]]]:
+    """Yields, by rank, the environment in which a process finds the others."""
     listener = socket.create_server((LOOPBACK, 0))  # the store's own socket would listen on every interface
     port = listener.getsockname()[1]
     store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
@@ -68,13 +69,17 @@ def _run_once(argv: Sequence[str], processes: int, restarts: int) -> tuple[list[
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": restarts,
     }
-    envs = {
+    yield {
         rank: {name: str(value) for name, value in {**common, "RANK": rank, "LOCAL_RANK": rank}.items()}
         for rank in range(processes)
     }
+
+
+def _run_once(argv: Sequence[str], processes: int, restarts: int) -> tuple[list[int], list[int]]:
+    """The exit codes of the processes that failed, and the signals that were passed on to them."""
     # -P keeps the user's folder off the import path, where a finetune.py or random.py of theirs would win.
     safe_path = [] if Path(__file__).parent.parent == Path.cwd() else ["-P"]
-    arguments = dict.fromkeys(envs, (*safe_path, "-m", "finetune", *argv))
+    arguments = dict.fromkeys(range(processes), (*safe_path, "-m", "finetune", *argv))
     received: list[int] = []
 
     def pass_on(number: int, _: Any) -> None:
@@ -83,7 +88,7 @@ def _run_once(argv: Sequence[str], processes: int, restarts: int) -> tuple[list[
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    with tempfile.TemporaryDirectory() as logs:
+    with tempfile.TemporaryDirectory() as logs, meeting_place(processes, restarts) as envs:
         context = start_processes("finetune", sys.executable, arguments, envs, DefaultLogsSpecs(logs))
         try:
             with signals.handled(pass_on):

@@ -1,5 +1,6 @@
 """The end of a run: final/, proven by loading it back, and the figures."""
 
+import gc
 import shutil
 from dataclasses import asdict, replace
 from typing import Any
@@ -50,6 +51,7 @@ def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) ->
     device, forward = session.device, session.forward
     for each in session.model.parameters():
         each.data, each.grad = each.new_empty(0), None
+    gc.collect()  # the Trainer, with the optimizer's state
     hardware.release_memory(device)
     model = open_model(saved_from(session.job, folder), device, forward.precision)
     forward = replace(forward, model=model, objective=forward.objective and measure_head(model))

@@ -145,10 +145,9 @@ def _mention_unfinished(folder: Path, mine: dict[str, Any]) -> None:
                 unfinished.append((changes, run))
     if unfinished:
         changes, run = min(unfinished, key=lambda each: len(each[0]))
-        resume = ["to resume that one, undo the difference"] * (run.status != "running")
-        terminal.complain(
-            "note", "\n  ".join([f"this is a new run, beside {run.folder} ({run.status})", *changes, *resume])
-        )
+        lines = [f"this is a new run, beside {run.folder} ({run.status})", *changes]
+        lines += ["to resume that one, undo the difference"] * (run.status != "running")
+        terminal.complain("note", "\n  ".join(lines))
 
 
 def _require_ours(folder: Path) -> None:

@@ -72,7 +72,7 @@ class Run:
 
     def record_ending(self, error: BaseException) -> None:
         """Of a run that is running. Among several processes, the first to fail knows the cause, and its word stands."""
-        ending = {"status": "failed", "error": str(error) or type(error).__name__}
+        ending: dict[str, Any] = {"status": "failed", "error": str(error) or type(error).__name__}
         if isinstance(error, KeyboardInterrupt):
             ending = {"status": "interrupted", "error": None}
         with suppress(OSError):  # the error at hand matters more, and the free lock will tell that the run is over

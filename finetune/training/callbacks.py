@@ -9,7 +9,6 @@ import torch
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from finetune import terminal
-from finetune.errors import full_disk_explained
 from finetune.model.hardware import PeakMemory
 from finetune.training import checkpoints, guard, ranks
 from finetune.training.batches import step_totals
@@ -69,9 +68,8 @@ class Keeper(TrainerCallback):
         checkpoint = checkpoints.Checkpoint(
             step, history[-1].get("eval_loss"), witness.tolist(), {}, suspect=guard.looks_wrong(history)
         )
-        with full_disk_explained(session.folder):
-            checkpoints.save_companions(session.job, session.model, checkpoint.path(session.folder))
-            checkpoints.seal(session.folder, checkpoint)
+        checkpoints.save_companions(session.job, session.model, checkpoint.path(session.folder))
+        checkpoints.seal(session.folder, checkpoint)
         checkpoints.prune(session.folder)
 
 

@@ -1,5 +1,6 @@
 """Load the model, prove its shortcuts, and run the Trainer."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -119,9 +120,7 @@ def train(session: Session, start: Checkpoint | None) -> TrainerState:
         if job.method.name.endswith("adalora"):
             callbacks.insert(0, AdaLoraBudget(session))
         if ranks.is_main():
-            # TensorBoard forgets what an earlier process logged from this step on.
-            writer = SummaryWriter(str(folder / "tb"), purge_step=done + 1 if done else 0)
-            callbacks.append(TensorBoardCallback(stack.enter_context(writer)))
+            callbacks.append(TensorBoardCallback(stack.enter_context(_tensorboard(folder / "tb", done))))
         stack.enter_context(installed(session.forward))
         trainer = session.trainer(callbacks, eval_on_start=not start)
         try:
@@ -140,6 +139,19 @@ def _clear_the_way(session: Session, start: Checkpoint | None) -> None:
     if start and session.forward.precision != "fp16":
         # From other hardware. The Trainer would load it into a loss scaler that this run does not have.
         checkpoints.forget(session.folder, start, "scaler.pt")
+
+
+@contextmanager
+def _tensorboard(path: Path, steps_done: int) -> Iterator[SummaryWriter]:
+    # The writer's thread hands a full disk on to this one, and would print it as well.
+    hook = threading.excepthook
+    threading.excepthook = lambda caught: None if isinstance(caught.exc_value, OSError) else hook(caught)
+    try:
+        # TensorBoard forgets what an earlier process logged from this step on.
+        with SummaryWriter(str(path), purge_step=steps_done + 1 if steps_done else 0) as writer:
+            yield writer
+    finally:
+        threading.excepthook = hook
 
 
 @contextmanager
