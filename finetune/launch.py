@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch.distributed import TCPStore
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, start_processes
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, PContext, SignalException, start_processes
 
 from finetune import terminal
 from finetune.errors import OutOfMemory
@@ -38,8 +38,14 @@ def processes_wanted(settings: Settings) -> int:
 def launch(argv: Sequence[str], processes: int) -> int:
     """Returns the command's exit code."""
     logging.getLogger(PContext.__module__).setLevel(logging.CRITICAL)  # the processes say why they end
+    # By default torch takes over SIGHUP, and would end a run that was started under nohup.
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"] = "SIGTERM,SIGINT,SIGQUIT" + ",SIGHUP" * (not nohup)
     for restarts in count():
-        codes, received = _run_once(argv, processes, restarts)
+        try:
+            codes, received = _run_once(argv, processes, restarts)
+        except SignalException as stop:  # the processes were sent SIGTERM on the way out
+            return 128 + stop.sigval
         if received or OutOfMemory.exit_code not in codes:
             break
         terminal.say("Starting again.")

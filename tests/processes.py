@@ -40,6 +40,7 @@ _numbers = count()
 def _start_server():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCH_CPP_LOG_LEVEL", "ERROR")  # the command line sets it, but here torch is imported first
+        patch.chdir(Path(__file__).parent)  # it imports from its folder
         multiprocessing.forkserver.ensure_running()
 
 

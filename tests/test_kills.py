@@ -58,7 +58,7 @@ def test_a_run_killed_at_any_moment_ends_bit_for_bit_as_an_unbroken_one(recipe):
         fatal = chance.choice([index for index, moment in enumerate(moments) if place(*moment)])
         killer = partial(processes.count_moments, folder, fatal, chance.uniform(0, 0.004))
         processes.run(settings | {"output_dir": folder}, killer, code=-signal.SIGKILL)
-        print(f"kill {seed}: {tiny.jsonl(f'{folder}.moments')[-1]}")
+        print(f"kill {seed} came at", tiny.jsonl(f"{folder}.moments")[-1])
         if Path(folder, "run.json").exists():
             assert Run.open(Path(folder)).status in ("previewed", "interrupted", "finished")
         if Path(folder, "final").exists():

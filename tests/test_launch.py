@@ -54,13 +54,21 @@ def test_the_launcher_gives_the_exit_code_of_the_cause_and_starts_again_only_for
     assert launch.launch([], 2) == code
 
 
+@pytest.mark.parametrize("hangup", [signal.SIG_IGN, signal.SIG_DFL])
+def test_the_launcher_leaves_nohup_in_force(hangup, monkeypatch):
+    monkeypatch.setattr(signal, "getsignal", lambda _: hangup)
+    monkeypatch.setattr(launch, "_run_once", lambda *_: ([], []))
+    launch.launch([], 2)
+    assert ("SIGHUP" in os.environ["TORCHELASTIC_SIGNALS_TO_HANDLE"]) == (hangup == signal.SIG_DFL)
+
+
 def on_gpus(job):
     return {name: value for name, value in job.items() if name != "device"}
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the processes are to fall back on the CPU")
 def test_the_bare_command_launches_itself_and_ctrl_c_saves_all_its_processes():
-    job = tiny.job(max_steps=100_000, output_dir="out")
+    job = tiny.job(max_steps=3000, output_dir="out")
     Path("finetune.py").write_text("raise SystemExit('a file of the user has been imported')")
     with processes.started(on_gpus(job), partial(processes.show_gpus, 2)) as child:
         processes.wait_until(lambda: "eval loss" in child.output or not child.process.is_alive())

@@ -1,6 +1,7 @@
 """Load the model, prove its shortcuts, and run the Trainer."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -136,6 +137,7 @@ def train(session: Session, start: Checkpoint | None) -> TrainerState:
 
 def _clear_the_way(session: Session, start: Checkpoint | None) -> None:
     (session.folder / LIGHTER).unlink(missing_ok=True)  # run.json has its choices by now
+    checkpoints.prune(session.folder)  # a kill may have come just after a seal
     if start and session.forward.precision != "fp16":
         # From other hardware. The Trainer would load it into a loss scaler that this run does not have.
         checkpoints.forget(session.folder, start, "scaler.pt")
@@ -143,6 +145,9 @@ def _clear_the_way(session: Session, start: Checkpoint | None) -> None:
 
 @contextmanager
 def _tensorboard(path: Path, steps_done: int) -> Iterator[SummaryWriter]:
+    # Event files are read in the order of their names, which tell the time only to the second.
+    while any(path.glob(f"*.{int(time.time())}.*")):
+        time.sleep(0.05)
     # The writer's thread hands a full disk on to this one, and would print it as well.
     hook = threading.excepthook
     threading.excepthook = lambda caught: None if isinstance(caught.exc_value, OSError) else hook(caught)
