@@ -60,6 +60,7 @@ def test_each_method_learns_and_has_the_losses_of_the_plain_path(name):
         assert tiny.history(fast, key) == pytest.approx(tiny.history(plain, key), rel=1e-4)
     on = {key for key, each in fast.record["shortcuts"].items() if each["on"]}
     assert ("flat_rows" in on, "chunked_head" in on) == (name not in ("prompt", "prefix"), name != "adalora")
+    assert ("fused_lora" in on) == (name in ("lora", "qlora", "rslora", "pissa", "on the head", "whole head"))
     if name not in ("qlora", "adalora"):  # for these, stock PEFT has another base, and no loss when loaded to infer
         assert plain_eval_loss(fast.final, AutoPeftModelForCausalLM) == pytest.approx(
             fast.metrics["eval_loss"], rel=1e-5

@@ -15,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from finetune.model.hardware import working_dtype
+
 NAME = "finetune_segments"
 Kernel = Literal["varlen", "segments"]
 
@@ -83,8 +85,7 @@ def segment_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, dim) and gives (1, tokens, heads, dim), as Transformers' own functions do."""
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
+    device, dtype = query.device.type, working_dtype(value)
     q_THD, k_THD, v_THD = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     window = None if attention_mask is None else attention_mask.shape[-1]

@@ -12,7 +12,9 @@ from torch import Tensor
 from finetune.data.collate import Batch, Layout
 from finetune.data.encoded import IGNORED, Encoded
 from finetune.model import attention
+from finetune.model.compile import compiled_blocks
 from finetune.model.hardware import DTYPES
+from finetune.model.lora import fused_lora
 
 Model: TypeAlias = Any  # a Transformers model, or a PEFT model around one
 
@@ -29,6 +31,8 @@ class Forward:
     kernel: attention.Kernel | None = None
     objective: Objective | None = None
     share: bool = False  # common prefixes; it takes a kernel and an objective
+    fuse_lora: bool = False
+    compiled: bool = False
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss to train on, with any auxiliary term, and each target's loss without it."""
@@ -105,6 +109,10 @@ class Forward:
         with ExitStack() as stack:
             if self.kernel:
                 stack.enter_context(attention.using_attention(self.model, attention.NAME))
+            if self.fuse_lora:
+                stack.enter_context(fused_lora(self.model))
+            if self.compiled:
+                stack.enter_context(compiled_blocks(self.model))
             yield
 
 

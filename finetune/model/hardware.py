@@ -89,6 +89,12 @@ def choose_precision(settings: Settings, device: torch.device) -> str:
     return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
 
 
+def working_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """What a product with this tensor is computed in."""
+    device = tensor.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large block back to the system, and every step then faults its pages in again."""
     if _GLIBC:

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from finetune.model.hardware import working_dtype
+
 LOGITS_PER_CHUNK = {"cpu": 2**26, "mps": 2**26, "cuda": 2**28}
 # The softmax makes several passes, which are far quicker over rows that stay in the CPU's cache.
 LOGITS_PER_CPU_BLOCK = 2**20
@@ -39,7 +41,7 @@ class ChunkedLoss:
         pairs = list(zip(hidden_ND.chunk(chunks), targets_N.chunk(chunks), strict=True))
         if not torch.is_grad_enabled():
             losses = torch.cat([_cross_entropy(self.logits(hidden), targets) for hidden, targets in pairs])
-        elif torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
+        elif working_dtype(hidden_ND) == torch.float16:
             # An fp16 gradient needs the loss scale, which only arrives with the backward pass.
             losses = torch.cat([checkpoint(self._plain, *pair, use_reentrant=False) for pair in pairs])
         else:

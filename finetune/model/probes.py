@@ -22,6 +22,8 @@ from finetune.model.attention import Kernel
 from finetune.model.forward import Forward, Model
 from finetune.model.hardware import DTYPES
 from finetune.model.loss import ChunkedLoss
+from finetune.model.lora import plain_lora_layers
+from finetune.model.compile import blocks
 
 ROUNDINGS_ALLOWED = 4
 # Mixed precision may cost this share of the gradient before it counts as broken for the model.
@@ -242,11 +244,22 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
         "flat_rows": adopt_flat_rows,
         "shared_prefixes": partial(adopt, share=True),
     }
+    if lora := bool(plain_lora_layers(model)):
+        trials["fused_lora"] = partial(adopt, fuse_lora=True)
     declined: dict[str, str | None] = dict.fromkeys(trials, PLAIN if plain else None)
-    # Most models take them all, and one trial is quicker than three.
-    if not plain and _attempt(lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share)):
+    # Most models take them all, and one trial is quicker than one for each.
+    if not plain and _attempt(
+        lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share, fuse_lora=lora)
+    ):
         declined = {name: _attempt(trial) for name, trial in trials.items() if share or name != "shared_prefixes"}
     if not plain and not share:
         declined["shared_prefixes"] = LITTLE_SHARED
     declined["mixed_precision"] = imprecise or (IN_FP32 if best.precision == "fp32" else None)
     return Probed(best, declined, references[0].reading.without_gradient)
+
+
+def why_not_compiled(forward: Forward, sequences: list[Encoded]) -> str | None:
+    """None if the compiled blocks give the plain path's result. Where there is no compiler, it says so."""
+    if not blocks(forward.model):
+        return "this model has no repeated blocks that Transformers marks"
+    return _attempt(lambda: Reference(forward.model, forward.precision, sequences).require(replace(forward, compiled=True)))
