@@ -271,7 +271,7 @@ def test_a_checkpoint_with_a_broken_seal_is_set_aside_and_not_deleted():
 
 
 def test_a_signal_during_a_save_costs_no_further_step(monkeypatch):
-    monkeypatch.setattr(checkpoints, "prune", lambda _: signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(checkpoints, "save_companions", lambda *_: signal.raise_signal(signal.SIGINT))
     with pytest.raises(Interrupted):
         finetune.run(**tiny.job(max_steps=6, output_dir="out"))
     assert kept() == [3]

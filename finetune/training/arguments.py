@@ -57,6 +57,12 @@ class Arguments(TrainingArguments):
         """With more than one, the Trainer would wrap the model in nn.DataParallel."""
         return min(super().n_gpu, 1)
 
+    @property
+    def device(self) -> torch.device:
+        """Accelerate calls it cpu:0 among several processes, and older Trainers cannot load an optimizer onto that."""
+        device = super().device
+        return torch.device("cpu") if device.type == "cpu" else device
+
 
 def check_arguments(settings: Settings) -> None:
     for name in ("early_stopping", "save_minutes"):
