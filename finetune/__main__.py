@@ -1,5 +1,3 @@
-import sys
+from finetune.cli import program
 
-from finetune.cli import main
-
-sys.exit(main())
+program()

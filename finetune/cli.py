@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import io
 import json
 import operator
@@ -23,6 +24,14 @@ from finetune.errors import Failure, InputError, Interrupted, suggestion
 from finetune.settings import Settings, flag
 
 SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off")
+
+
+def program() -> None:
+    """The whole process. Collecting garbage among the libraries' million objects would double its start and exit."""
+    gc.set_threshold(100_000)
+    code = main()
+    gc.freeze()
+    sys.exit(code)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -53,7 +53,7 @@ def _from_the_last_checkpoint(job: TrainingJob, findings: list[Finding], run: Ru
     start = ranks.on_main(newest_intact, run.folder)
     session = open_session(job, run, device, start)
     estimate = rehearse(session, start.step if start else 0)
-    run.update(choices=session.choices(), estimate=vars(estimate))
+    run.update(choices=session.choices(), shortcuts=session.shortcuts(), estimate=vars(estimate))
     ranks.on_main(write_previews, run.folder, job, findings, session.layout)
     show_setup(run)
     if not job.settings.dry_run:

@@ -140,3 +140,33 @@ def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_looked_for(weig
     with pytest.raises(InputError, match="needs at least 1,128.9 GB") as caught:
         finetune.run(**weightless_70b)
     assert fix in caught.value.fix
+
+
+def test_compiled_blocks_change_no_loss_and_are_kept_for_a_resume(monkeypatch):
+    graphs, compile = [], torch.compile
+
+    def backend(graph, inputs):  # the tracing and autograd of the real one, without its half minute of C++
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, backend=backend, **options))
+    eager = finetune.run(**tiny.job(method="lora", output_dir="eager"))
+    assert (graphs, eager.record["shortcuts"]["compiled_blocks"]["reason"]) == ([], "the run is too short to repay it")
+    compiled = finetune.run(**tiny.job(method="lora", output_dir="compiled", compile=True))
+    assert graphs
+    assert compiled.record["shortcuts"]["compiled_blocks"]["on"]
+    assert tiny.history(compiled) == pytest.approx(tiny.history(eager), rel=1e-5)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("finetune.results.final.finish", lambda *_: 1 / 0)
+        finetune.run(**tiny.job(method="lora", output_dir="resumed", compile=True))
+    assert finetune.run(**tiny.job(method="lora", output_dir="resumed")).record["shortcuts"]["compiled_blocks"]["on"]
+
+
+def test_a_long_run_carries_on_where_there_is_no_compiler(monkeypatch, capsys):
+    def missing(*_, **__):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setitem(rehearsal.WORTH_COMPILING, "cpu", 0)
+    monkeypatch.setattr(torch, "compile", missing)
+    assert finetune.run(**tiny.job()).status == "finished"
+    assert "no compiled blocks: it failed on this model (RuntimeError: No working C++" in capsys.readouterr().out

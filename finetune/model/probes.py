@@ -19,11 +19,11 @@ from finetune.data.encoded import Encoded
 from finetune.data.prefixes import LEAST_SAVING
 from finetune.errors import InputError, first_line
 from finetune.model.attention import Kernel
+from finetune.model.compile import blocks
 from finetune.model.forward import Forward, Model
 from finetune.model.hardware import DTYPES
-from finetune.model.loss import ChunkedLoss
 from finetune.model.lora import plain_lora_layers
-from finetune.model.compile import blocks
+from finetune.model.loss import ChunkedLoss
 
 ROUNDINGS_ALLOWED = 4
 # Mixed precision may cost this share of the gradient before it counts as broken for the model.
@@ -31,7 +31,19 @@ MOST_PRECISION_ERROR = 0.5
 LENGTHS = (9, 29, 26)
 UNTRAINED_TAIL = 3
 # Why a shortcut was not even tried.
-UNASKED = PLAIN, IN_FP32, LITTLE_SHARED = "--plain was given", "the precision is fp32", "the examples share too little"
+UNASKED = PLAIN, IN_FP32, LITTLE_SHARED, SHORT_RUN, NOT_WANTED = (
+    "--plain was given",
+    "the precision is fp32",
+    "the examples share too little",
+    "the run is too short to repay it",
+    "the run has done without it, or --compile false was given",
+)
+TURNED_OFF: dict[str, dict[str, Any]] = {
+    "chunked_head": {"objective": None, "share": False},
+    "flat_rows": {"kernel": None, "share": False},
+    "shared_prefixes": {"share": False},
+    "fused_lora": {"fuse_lora": False},
+}
 
 
 class Declined(Exception):
@@ -171,7 +183,7 @@ def _kernels(model: Model) -> list[Kernel]:
     return ["varlen", "segments"] if model.device.type == "cuda" else ["segments"]
 
 
-def _attempt(action: Callable[[], None]) -> str | None:
+def attempt(action: Callable[[], None]) -> str | None:
     """None if it works, else the reason. Any failure of a shortcut only means doing without it."""
     try:
         action()
@@ -198,7 +210,7 @@ def _references(model: Model, precision: str, sequences: list[Encoded]) -> tuple
             raise Declined(f"in {precision} the gradient of this model is off by {error:.0%}")
         references.append(mixed)
 
-    reason = _attempt(add_mixed)
+    reason = attempt(add_mixed)
     return references or [Reference(model.float(), "fp32", sequences)], reason
 
 
@@ -218,6 +230,16 @@ class Probed:
     declined: dict[str, str | None]  # by shortcut: None if it is on, else why not
     without_gradient: list[str]
 
+    def without(self, verdicts: list[dict[str, str | None]]) -> "Probed":
+        """Do without each shortcut that one of these declines: another process, or the run so far."""
+        declined = {key: next(filter(None, (each.get(key) for each in verdicts)), None) for key in self.declined}
+        forward = self.forward
+        for key, changes in TURNED_OFF.items():
+            forward = replace(forward, **changes) if declined.get(key) else forward
+        if declined["mixed_precision"] and forward.precision != "fp32":
+            forward = replace(forward, model=forward.model.float(), precision="fp32")
+        return replace(self, forward=forward, declined=declined)
+
 
 def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = False, share: bool = False) -> Probed:
     """The fastest forward that gives the plain path's result. `share`: the data has prefixes worth sharing."""
@@ -236,7 +258,7 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
 
     def adopt_flat_rows() -> None:
         *faster, last = _kernels(model)
-        if all(_attempt(partial(adopt, kernel=each)) for each in faster):
+        if all(attempt(partial(adopt, kernel=each)) for each in faster):
             adopt(kernel=last)
 
     trials: dict[str, Callable[[], None]] = {
@@ -248,18 +270,18 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
         trials["fused_lora"] = partial(adopt, fuse_lora=True)
     declined: dict[str, str | None] = dict.fromkeys(trials, PLAIN if plain else None)
     # Most models take them all, and one trial is quicker than one for each.
-    if not plain and _attempt(
+    if not plain and attempt(
         lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share, fuse_lora=lora)
     ):
-        declined = {name: _attempt(trial) for name, trial in trials.items() if share or name != "shared_prefixes"}
+        declined = {name: attempt(trial) for name, trial in trials.items() if share or name != "shared_prefixes"}
     if not plain and not share:
         declined["shared_prefixes"] = LITTLE_SHARED
     declined["mixed_precision"] = imprecise or (IN_FP32 if best.precision == "fp32" else None)
     return Probed(best, declined, references[0].reading.without_gradient)
 
 
-def why_not_compiled(forward: Forward, sequences: list[Encoded]) -> str | None:
-    """None if the compiled blocks give the plain path's result. Where there is no compiler, it says so."""
+def require_compiled(forward: Forward, sequences: list[Encoded]) -> None:
+    """Apart from `probe`, as it takes a minute, and only the rehearsal knows whether the run can repay that."""
     if not blocks(forward.model):
-        return "this model has no repeated blocks that Transformers marks"
-    return _attempt(lambda: Reference(forward.model, forward.precision, sequences).require(replace(forward, compiled=True)))
+        raise Declined("this model has no repeated blocks that Transformers marks")
+    Reference(forward.model, forward.precision, sequences).require(replace(forward, compiled=True))

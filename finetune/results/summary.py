@@ -6,8 +6,6 @@ from finetune.model.probes import UNASKED
 from finetune.results.record import Run
 from finetune.terminal import complain, duration, fact, plural, say, size
 
-SHORTCUTS = {"flat_rows": "flat rows", "chunked_head": "chunked head", "shared_prefixes": "shared prefixes"}
-
 
 def show_setup(run: Run) -> None:
     record = run.record
@@ -16,12 +14,13 @@ def show_setup(run: Run) -> None:
     fact("device", f"{many}{record['hardware']['name']}, {choices['precision']}, {choices['optim']}")
     share = parameters["trainable"] / parameters["total"]
     fact("trainable", f"{parameters['trainable']:,} of {parameters['total']:,} parameters ({share:.1%})")
-    used = [name for key, name in SHORTCUTS.items() if record["shortcuts"][key]["on"]] or ["plain path"]
+    shortcuts = {key.replace("_", " ").replace("lora", "LoRA"): each for key, each in record["shortcuts"].items()}
+    used = [name for name, each in shortcuts.items() if each["on"] and name != "mixed precision"] or ["plain path"]
     used.append(f"micro-batches of up to {choices['max_batch_tokens']:,} tokens")
     used += ["activation checkpointing"] * choices["activation_checkpointing"]
-    for key, shortcut in record["shortcuts"].items():
+    for name, shortcut in shortcuts.items():
         if shortcut["reason"] not in (None, *UNASKED):
-            used[-1] += f"\nno {key.replace('_', ' ')}: {shortcut['reason']}"
+            used[-1] += f"\nno {name}: {shortcut['reason']}"
     fact("batches", ", ".join(used))
     fact(
         "estimate",

@@ -57,7 +57,7 @@ class Survey:
 
     accumulation: int  # the most micro-batches that one process has in a step
     positions: np.ndarray  # for each step, those that its busiest process computes, padding included
-    worst: list[np.ndarray]  # the parts of the largest micro-batch, and of the one whose attention costs most
+    worst: list[np.ndarray]  # the parts of the largest micro-batch, and of any whose attention costs far more
     most_positions: int  # in one micro-batch
 
 
@@ -73,7 +73,8 @@ def survey(data: EncodedSet, plan: Plan, layout: Dealt) -> Survey:
             for size, parts in sizes:
                 largest = max(largest, (size.positions, size.attention, parts))
                 longest = max(longest, (size.attention, size.positions, parts))
-    return Survey(most, positions, [np.array(each) for each in dict.fromkeys((largest[2], longest[2]))], largest[0])
+    worst = [largest[2], longest[2]] if longest[0] > 2 * largest[1] else [largest[2]]
+    return Survey(most, positions, [np.array(each) for each in worst], largest[0])
 
 
 class TrainBatches(Dataset):

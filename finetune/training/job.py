@@ -20,7 +20,9 @@ from finetune.training.arguments import check_arguments, default_optimizer, lear
 from finetune.training.batches import Dealt
 
 # Beyond these, a larger micro-batch is hardly faster.
-BATCH_TOKENS = {"cpu": 2048, "mps": 2048, "cuda": 32768}
+BATCH_TOKENS = {"cpu": 768, "mps": 2048, "cuda": 32768}
+# A shared prefix is computed again in each micro-batch, so there should be room for several examples after it.
+EXAMPLES_AFTER_A_PREFIX = 4
 # Below this share of the tokens, computing common prefixes once does not repay its overhead.
 LEAST_SHARED = 0.08
 SAMPLED_STEPS = 32
@@ -80,8 +82,10 @@ def make_job(settings: Settings) -> TrainingJob:
 
 def first_budget(job: TrainingJob, device: str) -> int:
     """Where the rehearsal starts from. The plain path takes each step as one batch, if that fits."""
-    whole_step = job.settings.batch_size * int(job.data.train.lengths.max())
-    return job.settings.max_batch_tokens or (whole_step if job.settings.plain else BATCH_TOKENS[device])
+    lengths = job.data.train.lengths
+    if job.settings.max_batch_tokens or job.settings.plain:
+        return job.settings.max_batch_tokens or job.settings.batch_size * int(lengths.max())
+    return max(BATCH_TOKENS[device], job.shares_prefixes * EXAMPLES_AFTER_A_PREFIX * int(lengths.mean()))
 
 
 def likely_layout(job: TrainingJob, chosen: dict[str, Any] | None) -> Dealt:

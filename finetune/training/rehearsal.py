@@ -9,7 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ import torch
 from finetune import terminal
 from finetune.data.encoded import Encoded, EncodedSet
 from finetune.errors import InputError, first_line
-from finetune.model import hardware
+from finetune.model import hardware, probes
 from finetune.training import ranks
 from finetune.training.batches import Survey, survey
 from finetune.training.checkpoints import flush_and_hash, save_companions, sealed
@@ -28,7 +28,12 @@ from finetune.training.session import Session
 # The rest is for fragmentation, and for what a step allocates between two looks.
 USABLE_SHARE = 0.9
 SECONDS_BETWEEN_LOOKS = 0.005
-TIMED_MICRO_BATCHES = 4
+# Over a run's many shapes glibc's heap fragments, and grows by about this much beyond the rehearsal's peak.
+HEAP_GROWTH = 1.12
+# Micro-batches are timed until there are this many, or they have taken this share of the run's time.
+MOST_TIMED, TIMED_SHARE = 12, 0.03
+# Compiling takes about a minute. Runs shorter than this, in seconds, would not win that back.
+WORTH_COMPILING = {"cpu": 1800, "cuda": 900}
 CHECKPOINTS_AT_ONCE = 3  # the best, the newest, and the one being written
 
 
@@ -40,15 +45,16 @@ class Estimate:
 
 
 def rehearse(session: Session, steps_done: int) -> Estimate:
-    """Sets the session's token budget, accumulation and activation checkpointing."""
+    """Sets the session's token budget, accumulation, activation checkpointing and compiling."""
     with ranks.together():
         job, stage = session.job, _Stage(session)
     with session.forward.active():
         whole = stage.fit()
         step_seconds = stage.time_steps(whole, steps_done)
         eval_seconds = stage.time_evaluation()
+        peak = stage.peak.read() * stage.growth + stage.buckets
+        step_seconds = stage.settle_compiling(whole, steps_done, step_seconds)
     state_bytes = sum(each.nbytes for state in stage.optimizer.state.values() for each in _tensors(state))
-    peak = stage.peak.read() + stage.buckets
     stage.close()
 
     saves = sum(step > steps_done for step in job.plan.eval_steps())
@@ -56,7 +62,7 @@ def rehearse(session: Session, steps_done: int) -> Estimate:
     at_once = min(saves + by_the_clock, CHECKPOINTS_AT_ONCE - len(sealed(session.folder)))
     save_seconds, disk = ranks.on_main(_rehearse_saving, session, state_bytes, max(at_once, min(saves, 1)))
     evaluations = saves + (not steps_done)
-    return Estimate(step_seconds + evaluations * eval_seconds + (saves + by_the_clock) * save_seconds, peak, disk)
+    return Estimate(step_seconds + evaluations * eval_seconds + (saves + by_the_clock) * save_seconds, int(peak), disk)
 
 
 def own_capacity(device: torch.device) -> int:
@@ -81,6 +87,8 @@ class _Stage:
         # DDP will hold a second copy of the gradients.
         self.buckets = _trainable_bytes(session) if ranks.count() > 1 else 0
         self.capacity = own_capacity(self.device) - self.buckets
+        self.growth = HEAP_GROWTH if self.device.type == "cpu" else 1.0
+        self.limit = USABLE_SHARE * self.capacity / self.growth
         self.peak = hardware.PeakMemory(self.device)
         try:
             self.optimizer = session.trainer().create_optimizer()
@@ -118,18 +126,15 @@ class _Stage:
         self.peak = hardware.PeakMemory(self.device)
         try:
             with self._watching(whole.most_positions):
-                if not self.optimizer.state:
-                    self._backward(self.session.witnesses)
-                    self._step()
+                self._backward(self.session.witnesses)
+                self._step()
                 # The first micro-batch of a step makes the gradients; the later ones run on top of them.
-                if whole.accumulation > 1:
-                    self._backward(self.session.witnesses)
+                self.model.zero_grad(set_to_none=whole.accumulation == 1)
                 for parts in whole.worst:
                     self._backward([*map(train.part, parts)])
-                if valid.lengths.max() > train.lengths[whole.worst[-1]].max():
+                if valid.lengths.max() > max(train.lengths[parts].max() for parts in whole.worst):
                     self.session.forward.losses([valid.part(int(valid.lengths.argmax()))])
-                self._step()
-            if self.peak.read() <= USABLE_SHARE * self.capacity:
+            if self.peak.read() <= self.limit:
                 return True
         except (RuntimeError, MemoryError) as error:
             if not hardware.is_out_of_memory(error):
@@ -167,7 +172,7 @@ class _Stage:
             nonlocal looked
             if module is head or time.monotonic() >= looked + SECONDS_BETWEEN_LOOKS:
                 looked = time.monotonic()
-                if self.peak.read() + logits * (module is head) > USABLE_SHARE * self.capacity:
+                if self.peak.read() + logits * (module is head) > self.limit:
                     raise MemoryError
 
         with torch.nn.modules.module.register_module_forward_pre_hook(look):
@@ -188,7 +193,6 @@ class _Stage:
             self.optimizer.train()
         self.optimizer.step()
         self.peak.read()
-        self.model.zero_grad()
 
     def _timed(self, action: Callable[..., Any], *arguments: Any) -> float:
         hardware.synchronize(self.device)
@@ -197,23 +201,63 @@ class _Stage:
         hardware.synchronize(self.device)
         return time.perf_counter() - start
 
-    def _per_position(self, action: Callable[..., Any], data: EncodedSet, groups: list[np.ndarray]) -> float:
-        seconds = sum(self._timed(action, [*map(data.part, group)]) for group in groups)
-        return seconds / sum(self.session.layout.size(data, group).positions for group in groups)
+    def _scaled(self, action: Callable[..., Any], data: EncodedSet, groups: list[np.ndarray], positions: int) -> float:
+        """The seconds for so many positions, from some of these micro-batches. The median ignores a hiccup."""
+        rates, timed = [], 0
+        for group in groups[:MOST_TIMED]:
+            size = self.session.layout.size(data, group).positions
+            rates.append(self._timed(action, [*map(data.part, group)]) / size)
+            if (timed := timed + size) >= TIMED_SHARE * positions:
+                break
+        return float(np.median(rates) * positions)
 
     def time_steps(self, whole: Survey, steps_done: int) -> float:
-        """Time the step of median size, or a sample of its micro-batches, and scale that by size."""
-        data, plan = self.data.train, self.session.job.plan
-        step = int(np.argsort(whole.positions, kind="stable")[plan.steps // 2]) + 1
-        groups = self.session.layout.of_step(data, plan, step)[0]
-        rate = self._per_position(self._backward, data, groups[:: -(-len(groups) // TIMED_MICRO_BATCHES)])
-        return float(rate * whole.positions[steps_done:].sum() + self._timed(self._step) * (plan.steps - steps_done))
+        """Time the micro-batches of some middling steps, and scale that by size."""
+        data, plan, layout = self.data.train, self.session.job.plan, self.session.layout
+        middling = np.argsort(np.abs(whole.positions - np.median(whole.positions)), kind="stable")[:MOST_TIMED]
+        groups = [group for step in middling for group in layout.of_step(data, plan, int(step) + 1)[0]]
+
+        def micro_batch(parts: Sequence[Encoded]) -> None:
+            if whole.accumulation == 1:
+                self.model.zero_grad()
+            self._backward(parts)
+
+        seconds = self._scaled(micro_batch, data, groups, int(whole.positions[steps_done:].sum()))
+        return seconds + self._timed(self._step) * (plan.steps - steps_done)
 
     def time_evaluation(self) -> float:
         data, layout = self.data.valid, self.session.layout
         groups = layout.deal(data, np.arange(len(data.lengths)))[0]
-        rate = self._per_position(self.session.forward.losses, data, [groups[(len(groups) - 1) // 2]])
-        return rate * sum(layout.size(data, group).positions for group in groups)
+        positions = sum(layout.size(data, group).positions for group in groups)
+        return self._scaled(self.session.forward.losses, data, groups[(len(groups) - 1) // 2 :], positions)
+
+    def settle_compiling(self, whole: Survey, steps_done: int, seconds: float) -> float:
+        """Compile if that is asked for or would pay, and if it proves right. Gives the seconds of the steps."""
+        session, eager, faster = self.session, self.session.forward, seconds
+
+        def compile() -> None:
+            nonlocal faster
+            terminal.say("Compiling the model's blocks.")
+            self.model.zero_grad()
+            probes.require_compiled(eager, session.witnesses)
+            session.forward = replace(eager, compiled=True)
+            with session.forward.active():
+                for parts in whole.worst:
+                    self._backward([*map(self.data.train.part, parts)])
+                faster = self.time_steps(whole, steps_done)
+            if session.compile is None and faster >= seconds:
+                raise probes.Declined("it was no faster")
+
+        reason: str | None
+        if session.job.settings.plain or session.compile is False:
+            reason = probes.PLAIN if session.job.settings.plain else probes.NOT_WANTED
+        elif not session.compile and max(ranks.gather(seconds)) < WORTH_COMPILING.get(self.device.type, np.inf):
+            reason = probes.SHORT_RUN
+        else:
+            reason = next(filter(None, ranks.gather(probes.attempt(compile))), None)
+        session.declined["compiled_blocks"] = reason
+        session.forward = replace(eager, compiled=not reason)
+        return seconds if reason else faster
 
 
 def _rehearse_saving(session: Session, state_bytes: int, checkpoints: int) -> tuple[float, int]:

@@ -25,6 +25,8 @@ class Session:
     optim: str
     witnesses: list[Encoded]
     max_batch_tokens: int
+    declined: dict[str, str | None]  # by shortcut: None if it is on, else why not
+    compile: bool | None = None  # None leaves it to the rehearsal
     accumulation: int = 1
     activation_checkpointing: bool = False
 
@@ -58,6 +60,9 @@ class Session:
     @property
     def longest(self) -> int:
         return int(max(self.job.data.train.lengths.max(), self.job.data.valid.lengths.max()))
+
+    def shortcuts(self) -> dict[str, dict[str, Any]]:
+        return {key: {"on": not reason, "reason": reason} for key, reason in self.declined.items()}
 
     def choices(self) -> dict[str, Any]:
         return {

@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,15 +52,16 @@ def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkp
         job.weights.require_room(job.method, precision, optim, capacity, name)
         probed, sequences = _load_and_probe(job, run, device, precision, start)
     before = {key: each["reason"] for key, each in run.record["shortcuts"].items()} if earlier else {}
-    probed = _without(probed, [*ranks.gather(probed.declined), before])
+    probed = probed.without([*ranks.gather(probed.declined), before])
     run.record |= {
         "hardware": {"device": device.type, "name": name, "memory_bytes": capacity},
         "parameters": dict(zip(("trainable", "total"), count_parameters(probed.forward.model), strict=True)),
-        "shortcuts": {key: {"on": not reason, "reason": reason} for key, reason in probed.declined.items()},
     }
     budget = settings.max_batch_tokens or earlier.get("max_batch_tokens") or first_budget(job, device.type)
     lighter = ranks.on_main(_lighter, run)
-    session = Session(job, run.folder, probed.forward, optim, sequences, min(budget, lighter.get("budget", budget)))
+    budgeted = min(budget, lighter.get("budget", budget))
+    compile = not before["compiled_blocks"] if before and settings.compile is None else settings.compile
+    session = Session(job, run.folder, probed.forward, optim, sequences, budgeted, probed.declined, compile)
     # Another budget is another trade between memory and speed, for the rehearsal to settle.
     kept = earlier.get("activation_checkpointing") and budget == earlier["max_batch_tokens"]
     if kept or lighter.get("checkpointing"):
@@ -81,21 +81,6 @@ def _load_and_probe(
     if job.method.adapter:
         require_gradients(model, probed.without_gradient)
     return probed, sequences
-
-
-def _without(probed: Probed, verdicts: list[dict[str, str | None]]) -> Probed:
-    """Do without each shortcut that any process declines, or that the run has done without so far."""
-    declined = {key: next(filter(None, (each.get(key) for each in verdicts)), None) for key in probed.declined}
-    forward = probed.forward
-    if declined["chunked_head"]:
-        forward = replace(forward, objective=None, share=False)
-    if declined["flat_rows"]:
-        forward = replace(forward, kernel=None, share=False)
-    if declined["shared_prefixes"]:
-        forward = replace(forward, share=False)
-    if declined["mixed_precision"] and forward.precision != "fp32":
-        forward = replace(forward, model=forward.model.float(), precision="fp32")
-    return replace(probed, forward=forward, declined=declined)
 
 
 def _lighter(run: Run) -> dict[str, Any]:
