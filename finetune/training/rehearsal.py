@@ -52,8 +52,8 @@ def rehearse(session: Session, steps_done: int) -> Estimate:
         whole = stage.fit()
         step_seconds = stage.time_steps(whole, steps_done)
         eval_seconds = stage.time_evaluation()
-        peak = stage.peak.read() * stage.growth + stage.buckets
-        step_seconds = stage.settle_compiling(whole, steps_done, step_seconds)
+    peak = stage.peak.read() * stage.growth + stage.buckets
+    step_seconds = stage.settle_compiling(whole, steps_done, step_seconds)
     state_bytes = sum(each.nbytes for state in stage.optimizer.state.values() for each in _tensors(state))
     stage.close()
 
