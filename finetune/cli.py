@@ -17,7 +17,7 @@ from typing import Any, Union, get_args, get_origin
 
 from jsonargparse import ArgumentParser
 
-from finetune import terminal
+from finetune import allocator, terminal
 from finetune.commands import COMMANDS
 from finetune.config import choices, read_config, validated
 from finetune.errors import Failure, InputError, Interrupted, suggestion
@@ -28,6 +28,8 @@ SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off")
 
 def program() -> None:
     """The whole process. Collecting garbage among the libraries' million objects would double its start and exit."""
+    if sys.argv[1:2] == ["run"]:
+        allocator.restart_without_caches()
     gc.set_threshold(100_000)
     code = main()
     gc.freeze()

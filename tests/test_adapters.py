@@ -204,8 +204,25 @@ def test_the_rows_of_new_tokens_are_trained_and_saved(model, spare, name):
     assert end in json.loads((run.final / "generation_config.json").read_text())["eos_token_id"]
     for layer in ("get_input_embeddings", "get_output_embeddings"):
         before, after = getattr(tiny.model(model), layer)().weight, getattr(merged, layer)().weight
-        assert (after[end] - (before[end] if end < len(before) else before.mean(0))).abs().max() > 1e-2
+        starts = [before[0], before[end] if end < len(before) else before.mean(0)]
+        assert min((after[end] - each).abs().max() for each in starts) > 1e-2
         assert torch.equal(after[1:300], before[1:300]) == (name == "lora")
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+@pytest.mark.parametrize("token", ["new", "untrained", "trained"])
+def test_an_end_of_turn_token_that_the_model_has_not_learnt_starts_as_its_eos(name, token):
+    settings, model = chats(0), tiny.model("phi")
+    if token != "new":
+        tokenizer = AutoTokenizer.from_pretrained("tokenizer")
+        tokenizer.add_tokens(["<|start|>", "<|end|>"], special_tokens=True)
+        tokenizer.save_pretrained("tokenizer")
+        model.lm_head.bias.data[tokenizer.convert_tokens_to_ids("<|end|>")] = -20 if token == "untrained" else 0
+    model.save_pretrained("model")
+    run = finetune.run(**tiny.job(model="model", method=name, learning_rate=1e-9, max_steps=1, **settings))
+    trained = reopened(run) if name == "full" else adapters.merge(reopened(run))
+    end = AutoTokenizer.from_pretrained(run.final).convert_tokens_to_ids("<|end|>")
+    torch.testing.assert_close(trained.lm_head.weight[end], model.lm_head.weight[end if token == "trained" else 0])
 
 
 @pytest.mark.parametrize("model", ["llama", "tied"])

@@ -1,6 +1,7 @@
 """Flags, YAML and exit codes of `preview` and `run`."""
 
 import json
+import platform
 import shutil
 import subprocess
 import sys
@@ -135,3 +136,11 @@ def test_a_gpu_that_torch_cannot_use_is_mentioned(monkeypatch, capsys):
 
 def test_the_settings_page_is_current():
     assert (tiny.ROOT / "docs/settings.md").read_text(encoding="utf-8") == reference.page()
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the allocator is only tuned for glibc")
+def test_a_run_starts_again_once_without_the_allocators_caches(monkeypatch):
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    code = "import os, finetune.allocator as a; print('start', flush=True); a.restart_without_caches()"
+    done = python("-c", f"{code}; print(os.environ['GLIBC_TUNABLES'])")
+    assert done.stdout.split() == ["start", "start", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"]

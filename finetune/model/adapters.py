@@ -46,13 +46,19 @@ def add_adapter(model: Model, adapter: dict[str, Any], base: Location, steps: in
     return model
 
 
-def _train_rows(model: Model, adapter: dict[str, Any], rows: list[int]) -> dict[str, Any]:
-    names = [_name_of(model, each) for each in (model.get_input_embeddings(), model.get_output_embeddings())]
+def _row_layers(model: Model) -> list[str]:
+    return [_name_of(model, each) for each in (model.get_input_embeddings(), model.get_output_embeddings())]
+
+
+def sees_to_rows(model: Model, adapter: dict[str, Any]) -> bool:
+    """Whether the user's own settings already say how the embedding or the head is trained."""
     chosen = [*(adapter.get("modules_to_save") or ()), *(adapter.get("target_modules") or ())]
-    if adapter.get("trainable_token_indices") or any(
-        f".{name}".endswith(f".{each}") for name in names for each in chosen
-    ):
-        return {}  # the user has seen to them
+    named = any(f".{name}".endswith(f".{each}") for name in _row_layers(model) for each in chosen)
+    return named or bool(adapter.get("trainable_token_indices"))
+
+
+def _train_rows(model: Model, adapter: dict[str, Any], rows: list[int]) -> dict[str, Any]:
+    names = _row_layers(model)
     if adapter["peft_type"] == "LORA":
         return {"trainable_token_indices": dict.fromkeys(names[:1] if _is_tied(model) else names, rows)}
     if "num_virtual_tokens" in adapter:

@@ -1,8 +1,6 @@
 """The device, the precision that suits it, and its memory."""
 
-import ctypes
 import os
-import platform
 import re
 import shutil
 from pathlib import Path
@@ -10,14 +8,11 @@ from pathlib import Path
 import psutil
 import torch
 
-from finetune import terminal
+from finetune import allocator, terminal
 from finetune.errors import InputError
 from finetune.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -95,18 +90,11 @@ def working_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
-def keep_freed_memory() -> None:
-    """glibc hands each large block back to the system, and every step then faults its pages in again."""
-    if _GLIBC:
-        _GLIBC.mallopt(_M_MMAP_MAX, 0)
-        _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
-
-
 def release_memory(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
-    elif _GLIBC:
-        _GLIBC.malloc_trim(0)
+    else:
+        allocator.release_freed_memory()
 
 
 def synchronize(device: torch.device) -> None:
