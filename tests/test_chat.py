@@ -209,6 +209,29 @@ def test_the_saved_template_carries_its_arguments_date_and_system_prompt_as_plai
     assert tokenizer.chat_template == source
 
 
+@pytest.mark.parametrize("repeated", [False, True])
+@pytest.mark.parametrize("args", [{}, {"enable_thinking": True}, {"enable_thinking": False}])
+def test_going_on_from_a_saved_tokenizer_gives_the_same_tokens_with_or_without_its_flags(args, repeated):
+    tokenizer, given = thinker(), {"system": "Be brief", "template_arg": args}
+    tokenizer.chat_template = "{{ strftime_now('%d %b') }}" + tokenizer.chat_template
+    examples = TALK, chat(assistant("Hi"), *TALK.messages), chat(system("own"), *TALK.messages)
+    format, *first = encode(tokenizer, *examples, **given)
+    for folder in ("second", "third"):
+        save_tokenizer(tokenizer, format, folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        format, *again = encode(tokenizer, *examples, **(given if repeated else {}))
+        assert again == first
+
+
+def test_going_on_with_other_data_settles_thinking_anew_where_that_data_needs_it():
+    tokenizer, given = thinker(), {"template_arg": {"enable_thinking": False}}
+    for example, thinking in ((TALK, False), (THINKING, True), (TALK, False)):
+        format, _ = encode(tokenizer, example, **given)
+        assert format.template_args == {"enable_thinking": thinking}
+        save_tokenizer(tokenizer, format, "saved")
+        tokenizer, given = AutoTokenizer.from_pretrained("saved"), {}
+
+
 def test_a_system_prompt_that_the_template_injects_is_shown():
     format, _ = encode(chatml(before="<|im_start|>system\nYou are a most helpful robot.<|im_end|>"), TALK)
     assert any("You are a most helpful robot." in note for note in format.notes)

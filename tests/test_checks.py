@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_jobs import make_job, qa, sums, talk
-from small_tokenizers import CHATML, build
+from small_tokenizers import CHATML, assistant, build, user
 from tokenizers import normalizers
 
-from finetune.checks import CHECKS, enforce, run_checks, scan
+from finetune.checks import CHECKS, check_rows, enforce, run_checks, scan
 from finetune.checks.__main__ import page
 from finetune.checks.answers import _loop
 from finetune.errors import InputError
@@ -28,6 +28,10 @@ FORGETFUL = CHATML.replace("in messages", "in messages if m.role != 'system'")
 
 def case(*rows, **options):
     return list(rows), options
+
+
+def chat_case(*messages, **options):
+    return case(talk("a", "b"), {"messages": messages}, tokenizer=build(template=CHATML), **options)
 
 
 def lower():
@@ -74,6 +78,26 @@ CASES = {
     ),
     "prompt-ends-in-space": (case(qa("Answer: ", "yes")), ["data.jsonl:1"], case(qa("Answer:", " yes"))),
     "control-token": (case("a <|im_start|> b"), ["data.txt:1"], case("a <|im_start| b")),
+    "weight-ignored": (
+        chat_case(user("c"), assistant("bad", weight=0), user("d"), assistant("e"), train_on="all"),
+        ["data.jsonl:2"],
+        case(qa([user("c"), assistant("d"), user("e")], "f"), tokenizer=build(template=CHATML), train_on="all"),
+    ),
+    "untrained-greeting": (
+        chat_case(assistant("Hi"), user("c"), assistant("d"), system="Be brief."),
+        ["data.jsonl:2"],
+        chat_case(assistant("Hi", weight=0), user("c"), assistant("d")),
+    ),
+    "unused-messages": (
+        chat_case(user("c"), assistant("d"), user("Bye")),
+        ["data.jsonl:2"],
+        chat_case(assistant("Hi"), user("c"), assistant("d"), user("Bye"), train_on="all"),
+    ),
+    "unused-column": (
+        case(FINE, qa("Who?", "Ann") | {"context": "Ann ran."}, qa("Which?", "B") | {"choices": ["x", "y"]}),
+        ["data.jsonl:2", "data.jsonl:3"],
+        case(FINE | {"input": None}, qa("Ann ran. Who?", "Ann") | {"context": "Ann ran.\n", "id": "7"}),
+    ),
     "foreign-eos": (
         case(FINE, qa("a<|eot_id|>", "b"), qa("c", "d<end_of_turn>")),
         ["data.jsonl:2", "data.jsonl:3"],
@@ -162,6 +186,40 @@ def test_long_answers_conflict_only_when_they_end_in_different_numbers():
     assert found(rows, {})["conflicting-answers"].rows == [
         {"source": "data.jsonl:6", "detail": '"6", but "5" at data.jsonl:5'}
     ]
+
+
+def test_a_prompt_beside_text_is_reported_unless_the_text_holds_it_or_the_user_chose():
+    rows = [{"prompt": "Who?", "text": "Ann did."}, {"prompt": "Why?", "text": "Why? For fun."}]
+    options = {"valid": [{"text": "Apart."}]}
+    assert flagged_lines("unused-column", rows, **options) == rows[:1]
+    assert flagged_lines("unused-column", rows, **options, prompt="", completion="{text}") == []
+
+
+def test_reasoning_tools_and_untrained_calls_are_checked_like_any_other_text():
+    body = "{{ m.reasoning_content }}{{ m.tool_calls|tojson if m.tool_calls }}{{ m.content }}"
+    tokenizer = build(template="{{ tools|tojson if tools }}" + CHATML.replace("{{ m.content }}", body))
+    call = assistant("", weight=0, tool_calls=[{"name": "look", "arguments": {"for": "cafÃ©"}}])
+    rows = [
+        {"messages": [user("a"), assistant("b", reasoning="cafÃ© <|eot_id|>")]},
+        talk("c", "d") | {"tools": [{"name": "look", "description": "cafÃ©"}]},
+        {"messages": [user("e"), call, user("f"), assistant("g")]},
+        talk("Can you?", "Yes") | {"tools": [{"name": "look"}]},
+        talk("Can you?", "No"),
+        {"messages": [user("Odd?"), assistant("Yes", reasoning="One way.")]},
+        {"messages": [user("Odd?"), assistant("No", reasoning="Wait, no. " * 40)]},
+    ]
+    lines = {
+        name: [int(row["source"][-1]) for row in each.rows]
+        for name, each in found(rows, {"tokenizer": tokenizer}).items()
+    }
+    assert lines == {"mojibake": [1, 2, 3], "foreign-eos": [1], "conflicting-answers": [7], "degenerate-answer": [7]}
+    assert "mojibake" in found([qa("a", "b") | {"reasoning": "cafÃ©"}], {})
+
+
+def test_the_checks_on_single_rows_are_those_of_a_run_without_the_others():
+    job = make_job([FINE, FINE, qa("a", None), qa("b ", "c")], skip_bad_rows=True)
+    assert check_rows(job) == [each for each in run_checks(job) if each.name != "duplicates"]
+    assert [each.name for each in check_rows(job)] == ["prompt-ends-in-space", "bad-row"]
 
 
 def test_an_empty_answer_stops_the_run_and_a_zero_does_not():

@@ -17,6 +17,7 @@ from finetune.data.cache import cached
 from finetune.data.holdout import hold_out
 from finetune.data.prepare import prepare, prepare_input
 from finetune.data.prepared import Account
+from finetune.data.tokenizer import load_tokenizer
 from finetune.errors import InputError
 from finetune.settings import Settings
 
@@ -173,6 +174,33 @@ def test_whatever_shapes_the_tokens_has_its_own_cache():
         prepared(data, prompt="{question}?").cache,
     ]
     assert len(set(folders)) == len(folders)
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused_and_not_kept_under_its_old_hash(monkeypatch):
+    encode = ledger.Ledger.encode
+    with monkeypatch.context() as patch:
+        patch.setattr(ledger.Ledger, "encode", lambda *args: write("a.txt", LINES.upper()) and encode(*args))
+        with pytest.raises(InputError, match="a.txt changed while it was being read"):
+            prepared(write("a.txt", LINES))
+    assert decoded(prepared(write("a.txt", LINES)).train)[0].startswith("line")
+
+
+def test_turn_tokens_are_not_new_to_a_run_that_goes_on_from_the_one_that_added_them():
+    data = jsonl(*({"question": f"Q{number}", "answer": "A"} for number in range(3)))
+    build().save_pretrained("base")
+    template = write("chat.jinja", CHATML.replace("<|im_start|>", "<|header|>"))
+    tokenizer = load_tokenizer("base", None, Settings(chat_template=template))
+    assert prepared(data, tokenizer).format.added_token_ids == [len(build())]
+    tokenizer.save_pretrained("final")
+    assert prepared(data, load_tokenizer("final", None, Settings())).format.added_token_ids == []
+
+
+def test_conversations_behind_a_long_text_still_decide_the_format():
+    tokenizer = build(template=CHATML)
+    files = [write("a.txt", LINES * 11), jsonl({"messages": [user("Q"), assistant("A")]})]
+    format = prepared(files, tokenizer, system="Be brief.").format
+    assert format == prepared(files[::-1], tokenizer, system="Be brief.").format
+    assert (format.kind, tokenizer.decode(format.stop_token_ids)) == ("chat", "<|im_end|></s>")
 
 
 def test_a_damaged_cache_is_built_again():

@@ -40,6 +40,15 @@ def test_the_page_has_each_kind_of_example_and_every_link_leads_somewhere_on_it(
     assert "<span>data.jsonl:61</span>" in text and "will not start" in text
 
 
+@pytest.mark.parametrize("share", [False, True])
+def test_the_page_says_when_examples_share_their_start(share):
+    job = make_job([qa(f"{'Be brief. ' * 9}{number}?", " Yes.") for number in range(3)])
+    write_previews(Path("run"), job, [], Layout(True, 4096, share))
+    text = Path("run/preview.html").read_text(encoding="utf-8")
+    assert ("computed once" in text, "none can see another" in text) == (share, not share)
+    assert text.count("shared with an earlier example") == 2 * share
+
+
 def test_the_page_stays_under_2_mb_whatever_the_data():
     rows = [qa(f"{n}\n", "\"'" * (1500 if n < 60 else 1)) for n in range(600)]
     job = make_job(rows, batch_size=600, max_steps=50_000, step=50_000)

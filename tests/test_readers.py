@@ -222,3 +222,12 @@ def test_an_ambiguous_table_is_never_guessed_at():
     }.items():
         with pytest.raises(InputError, match=message):
             pairs(write("a.csv", content))
+
+
+def test_a_quote_that_spans_whole_rows_of_a_tsv_never_joins_them_silently():
+    found = bad_rows(write("a.tsv", 'question\tanswer\nBegin\t"Friends,\nGo on\tlend me your ears."\nfine\tyes'))
+    assert list(found) == ["a.tsv:2"] and "joins lines" in found["a.tsv:2"]
+    assert pairs(write("b.tsv", 'question\tanswer\nCode?\t"if a:\n\tb()"\nPoem?\t"One\ntwo"')) == [
+        ("Code?", "if a:\n\tb()"),
+        ("Poem?", "One\ntwo"),
+    ]

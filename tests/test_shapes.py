@@ -144,7 +144,12 @@ def test_conversations_come_in_other_columns_too():
     assert one({"messages": json.dumps(both)}).messages == both
     assert one({"dialog": both}, completion="{dialog}").messages == both
     assert one({"prompt": "Hi", "chosen": both}, completion="{chosen}").messages == both
-    assert one({"prompt": both[:3], "completion": [REPLY]}).messages == (USER, REPLY | {"weight": 0}, USER, REPLY)
+    assert one({"prompt": both[:3], "completion": [REPLY]}).messages == (
+        USER,
+        REPLY | {"weight": 0, "in_prompt": True},
+        USER,
+        REPLY,
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,3 +172,26 @@ def test_conversations_come_in_other_columns_too():
 )
 def test_a_broken_conversation_is_a_bad_row_with_its_cause(messages, cause):
     assert cause in bad_rows(jsonl({"messages": messages}))["data.jsonl:1"]
+
+
+def test_a_system_prompt_column_is_a_system_prompt():
+    assert one({"system_prompt": "Be brief.", "question": "Q", "response": "A"}).system == "Be brief."
+
+
+def test_the_keys_of_messages_that_are_not_used_are_named():
+    rows = reading(jsonl({"messages": [USER | {"name": "Ann"}, REPLY | {"wieght": 0, "refusal": None, "notes": []}]}))
+    list(rows)
+    assert rows.description == "OpenAI messages (ignored: name in messages, wieght in messages)"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "fix"),
+    [
+        ("a.csv", "prompt,chosen,rejected\na,b,c", "--completion '{chosen}'"),
+        ("a.jsonl", json.dumps([USER, REPLY]), "single messages"),
+        ("a.csv", "What is 1?,one\nWhat is 2?,two", "has no header"),
+    ],
+)
+def test_columns_of_a_known_wrong_kind_get_a_fix_of_their_own(name, content, fix):
+    with pytest.raises(InputError, match=fix):
+        examples(write(name, content))

@@ -87,7 +87,7 @@ def test_a_hub_data_set_is_read_by_its_config_and_split(hub):
     assert find_sources(Settings(train="owner/set", valid="owner/set"))[1].name == "owner/set[test]"
     with pytest.raises(InputError, match="no trian split.*train, extra, test"):
         texts("owner/set", split="trian")
-    with pytest.raises(InputError, match="no file here, and did not load as a Hub data set"):
+    with pytest.raises(InputError, match="no file or folder in .*Hub data set.*\n.*for a file.*for a Hub data set"):
         texts("owner/other")
 
 

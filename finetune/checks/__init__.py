@@ -3,12 +3,12 @@
 from difflib import get_close_matches
 
 from finetune.checks import answers, cache, flagged, repeats, schedule, text
-from finetune.checks.finding import Check, Finding
+from finetune.checks.finding import Check, Finding, Problem
 from finetune.errors import InputError
 from finetune.job import Job
 from finetune.settings import Settings
 
-__all__ = ["CHECKS", "Finding", "enforce", "refuse_unknown_checks", "run_checks"]
+__all__ = ["CHECKS", "Finding", "check_rows", "enforce", "refuse_unknown_checks", "run_checks"]
 
 CHECKS = {
     each.name: each
@@ -31,9 +31,18 @@ def run_checks(job: Job) -> list[Finding]:
     """Every finding, the gravest first. One that the user has chosen or allowed is a note."""
     refuse_unknown_checks(job.settings)
     problems = cache.detect(job, [check for check in CHECKS.values() if check.cached])
+    return _findings(job, {name: problems[name] if each.cached else each.detect(job) for name, each in CHECKS.items()})
+
+
+def check_rows(job: Job) -> list[Finding]:
+    """Only what was noticed while single rows were read and tokenized: the other checks are about training."""
+    return _findings(job, {name: CHECKS[name].detect(job) for name in CHECKS if name in job.data.flags})
+
+
+def _findings(job: Job, problems: dict[str, Problem | None]) -> list[Finding]:
     findings: dict[str, Finding] = {}
-    for name, check in CHECKS.items():
-        problem = problems[name] if check.cached else check.detect(job)
+    for name, problem in problems.items():
+        check = CHECKS[name]
         cause = findings.get(check.symptom_of or "")
         if problem and not (cause and cause.level == "warning"):
             level = "note" if problem.chosen or name in job.settings.allow else check.level

@@ -15,7 +15,7 @@ name, a count, its first source lines and a fix. The terminal shows three of tho
 |---|---|---|
 | error | the run would lose some of your data | stops, with exit code 2 |
 | warning | probably a mistake, but the data may be meant that way | goes on; stops with `--strict` |
-| note | something that you chose, with its count | goes on |
+| note | something that you chose, or that does no harm, with its count | goes on |
 
 `--allow NAME` turns a check's finding into a note: `finetune run --strict --allow duplicates`. The rows of an
 allowed error are left out and counted. They are never trained on.

@@ -18,8 +18,9 @@ CONSTANT_ROWS = 20
 
 @check("warning", cached=True)
 def degenerate_answer(job: Job) -> Problem | None:
-    """An answer ends in a loop of one phrase, as generated data can, or is a missing value written out, such as
-    `nan`, `None` or `...`. Where the answers are short labels, `None` and its like are taken as labels."""
+    """An answer or its reasoning ends in a loop of one phrase, as generated data can, or is a missing value written
+    out, such as `nan`, `None` or `...`. Where the answers are short labels, `None` and its like are taken as
+    labels."""
     if job.data.format.kind == "text":
         return None
     lengths = [(pc.sum(pc.binary_length(each)).as_py() or 0, len(each)) for each in scan.answers(job)]
@@ -30,7 +31,7 @@ def degenerate_answer(job: Job) -> Problem | None:
         answer = answer.strip()
         return scan.quoted(answer) if answer in placeholders else _loop(answer)
 
-    count, rows = scan.search(job, ["answers"], _long_or_tiny, describe)
+    count, rows = scan.search(job, ["answers", "reasoning"], _long_or_tiny, describe)
     if not count:
         return None
     message = counted(count, "row has", "rows have") + " an answer that loops, or that stands for a missing value"

@@ -117,3 +117,37 @@ def control_token(job: Job) -> Problem | None:
     what = "the text of a control token"
     fix = "take it out of the text: the tokens that start and end an example are added for you"
     return _flagged(job, "control-token", f"row holds {what}", f"rows hold {what}", fix)
+
+
+@check("warning")
+def weight_ignored(job: Job) -> Problem | None:
+    """A reply has `weight: 0`, but `--train-on all` trains every token, so the model learns that reply too."""
+    what = "a reply of weight 0, which --train-on all trains anyway"
+    fix = "leave out --train-on all, or take those replies out of the data"
+    return _flagged(job, "weight-ignored", f"row has {what}", f"rows have {what}", fix)
+
+
+@check("note")
+def untrained_greeting(job: Job) -> Problem | None:
+    """A conversation opens with an assistant message. It answers nothing, so it is context and is not trained."""
+    what = "with an assistant message, which is context and is not trained"
+    fix = "to train it, put a system or user message before it"
+    return _flagged(job, "untrained-greeting", f"conversation opens {what}", f"conversations open {what}", fix)
+
+
+@check("note")
+def unused_messages(job: Job) -> Problem | None:
+    """A conversation goes on after its last trained reply. Those messages can teach nothing, and are left out."""
+    what = "messages after the last trained reply, which are left out"
+    fix = "add the reply that is missing; --train-on all trains every message"
+    return _flagged(job, "unused-messages", f"conversation has {what}", f"conversations have {what}", fix)
+
+
+@check("warning")
+def unused_column(job: Job) -> Problem | None:
+    """A column that answers usually depend on is not used, and its text is not in the prompt either: `context`,
+    `passage`, `input`, `choices` or `options` beside a pair, or a prompt beside `text`. The model would learn to answer
+    without it. Not reported when `--prompt` or `--completion` says which columns to use."""
+    what = "a column that the answer may depend on, and that the model will not see"
+    fix = "name all the columns to use, as in --prompt '{context}\\n{question}\\n'"
+    return _flagged(job, "unused-column", f"row has {what}", f"rows have {what}", fix)

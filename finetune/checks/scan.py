@@ -11,17 +11,18 @@ from finetune.data.encoded import EncodedSet
 from finetune.job import Job
 
 SLICE_ROWS = 4096
+ALL_TEXT = ("context", "answers", "reasoning")
 
 
 def slices(data: EncodedSet) -> Iterator[tuple[int, pa.Table]]:
     """Views of the columns that the checks read, each with the index of its first part."""
-    table = data.table.select(["source", "key", "context", "answers"])
+    table = data.table.select(["source", "key", "context", "answers", "reasoning"])
     for start in range(0, table.num_rows, SLICE_ROWS):
         yield start, table.slice(start, SLICE_ROWS)
 
 
 def texts(table: pa.Table, column: str) -> tuple[pa.ChunkedArray, np.ndarray]:
-    """Every text in `context` or `answers`, and the index of the row that each is in."""
+    """Every text in one of ALL_TEXT, and the index of the row that each is in."""
     if column == "context":
         return table[column], np.arange(table.num_rows)
     counts = pc.list_value_length(table[column]).fill_null(0).to_numpy()

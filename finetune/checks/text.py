@@ -60,7 +60,7 @@ def foreign_eos(job: Job) -> Problem | None:
         text = _STRUCK_OUT.sub("", text)
         return next((each for each in foreign if each in text), None)
 
-    count, rows = scan.search(job, ["context", "answers"], scan.matches("|".join(map(re.escape, foreign))), describe)
+    count, rows = scan.search(job, scan.ALL_TEXT, scan.matches("|".join(map(re.escape, foreign))), describe)
     if not count:
         return None
     message = counted(count, "row holds", "rows hold") + " another model's end token, which this one reads as text"
@@ -76,7 +76,7 @@ def mojibake(job: Job) -> Problem | None:
         match = _MOJIBAKE_IN_CONTEXT.search(text)
         return match and scan.quoted(text[max(0, match.start() - 12) : match.end() + 12])
 
-    count, rows = scan.search(job, ["context", "answers"], scan.matches(_MOJIBAKE), describe)
+    count, rows = scan.search(job, scan.ALL_TEXT, scan.matches(_MOJIBAKE), describe)
     if not count:
         return None
     message = counted(count, "row has", "rows have") + " characters garbled by a wrong encoding"

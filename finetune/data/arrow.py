@@ -37,8 +37,10 @@ def from_hub(name: str, settings: Settings, role: str) -> tuple[str, Dataset]:
             splits = datasets.load_dataset(name, settings.subset)
     except Exception as error:  # the Hub, the network and every file format each raise their own
         raise InputError(
-            f"{name} is no file here, and did not load as a Hub data set: {' '.join(str(error).split())[:500]}",
-            "check the name and --subset; a private or gated data set needs `hf auth login`",
+            f"{name} is no file or folder in {Path.cwd()}, and did not load as a Hub data set: "
+            + " ".join(str(error).split())[:500],
+            "for a file, check the path and its ending; for a Hub data set, check the name and --subset, "
+            "and run `hf auth login` if it is private or gated",
         ) from None
     wanted = (settings.split or "train",) if role == "train" else VALIDATION_SPLITS
     for split in wanted:

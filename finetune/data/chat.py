@@ -7,15 +7,15 @@ one exists. That costs two renders a turn, and needs no knowledge of any one tem
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from finetune.data.dialect import CALL, CLOSE, OPEN, TOOLS, opens_reasoning, probe_dialect, probe_endings
 from finetune.data.example import Example
 from finetune.data.format import Format
+from finetune.data.json_values import strings_in
 from finetune.data.template import Message, Refused, Template
 
 MARK = "ZqMarkZq"
@@ -141,15 +141,6 @@ def without_ends(text: str, ends: tuple[str, ...]) -> str:
         if not text.endswith(ends, 0, probe):
             return text[:kept]
         kept = probe = probe - max(len(end) for end in ends if text.endswith(end, 0, probe))
-
-
-def strings_in(value: Any) -> Iterator[str]:
-    """The strings among the values of nested JSON."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from strings_in(each)
 
 
 def _call_with(value: str) -> Message:

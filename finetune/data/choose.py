@@ -16,6 +16,7 @@ from finetune.data.dialect import ASKED, CLOSE, OPEN, USER, probe_dialect
 from finetune.data.example import Example
 from finetune.data.format import Format
 from finetune.data.template import DATE, Template
+from finetune.data.tokenizer import added_for_template
 from finetune.errors import InputError
 from finetune.settings import Settings, flag
 
@@ -114,7 +115,8 @@ def _with_template(
             "leave out --system, or take the system prompts out of the data",
         )
     notes = []
-    if switch and prompts[reasons] != default:
+    # An earlier run's saved template keeps what its user asked for, unless that would drop reasoning.
+    if switch and prompts[reasons] != default and (reasons or not Template(tokenizer, {}).was_given(switch)):
         args[switch] = reasons
         notes.append(
             f"{'Replies have' if reasons else 'No reply has'} reasoning, so the template gets "
@@ -126,12 +128,13 @@ def _with_template(
     end_ids = tokenizer.convert_tokens_to_ids(ends)
     if new := [end for end, id_ in zip(ends, end_ids, strict=True) if id_ not in format.stop_token_ids]:
         notes.append(f"Replies end in {' or '.join(new)}, so the saved model will stop there.")
-    if added := getattr(tokenizer, "added_for_template", []):
+    if added := added_for_template(tokenizer):
         notes.append(f"The tokenizer lacks the template's {' '.join(added)}: they are added as special tokens.")
     return replace(
         format,
         stop_token_ids=list(dict.fromkeys(end_ids + format.stop_token_ids)),
         template_args=args,
+        given_args=sorted(settings.template_arg),
         notes=notes + _injections(chat),
         added_token_ids=tokenizer.convert_tokens_to_ids(added),
     )

@@ -97,8 +97,10 @@ class Codec:
     def _ids(self, texts: list[str]) -> list[list[int]]:
         if not self._backend:
             return [self.tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
-        self._backend.no_padding()  # both stay set from whoever called the tokenizer last
-        self._backend.no_truncation()
+        # Both stay set from whoever called the tokenizer last. Clearing them waits for every other thread.
+        if self._backend.padding or self._backend.truncation:
+            self._backend.no_padding()
+            self._backend.no_truncation()
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _checked(self, texts: list[str]) -> list[Coded]:

@@ -14,6 +14,7 @@ from finetune.errors import InputError
 from finetune.settings import Settings
 
 TEMPLATES = ("prompt", "completion", "reasoning")
+SYSTEM_KEYS = ("system", "system_prompt")
 CHATS = {
     "messages": "OpenAI messages",
     "conversations": "ShareGPT conversations",
@@ -28,6 +29,8 @@ PAIRS = (
     ("prompt", "response"),
     ("input", "output"),
 )
+_MATERIAL = ("context", "passage", "input", "choices", "options")
+_PROMPTS = ("prompt", "question", "instruction")
 # Braces that are empty or hold a quoted key are JSON, and stay as they are.
 _FIELD = re.compile(r"""\{\{|\}\}|\{ *([^{}"'\\\s][^{}"\\\n]*)\}""")
 
@@ -55,6 +58,7 @@ class Columns:
     prompt: Template | None = None
     completion: Template | None = None  # also the whole of a plain text
     reasoning: Template | None = None
+    telling: tuple[str, ...] = ()  # not used, but likely to be part of the example
 
 
 def parse_template(text: str) -> Template:
@@ -81,7 +85,7 @@ def match_columns(names: Iterable[str], settings: Settings) -> Columns | None:
     present = set(map(plain_name, names))
     prompt, completion, reasoning = _templates(settings)
     if not prompt and not completion and (chat := next((name for name in CHATS if name in present), None)):
-        return Columns("chat", CHATS[chat], (chat,), ("system", "tools", "functions"))
+        return Columns("chat", CHATS[chat], (chat,), (*SYSTEM_KEYS, "tools", "functions"))
 
     asks, answers = next((pair for pair in PAIRS if present.issuperset(pair)), (None, None))
     if prompt and not answers:
@@ -90,7 +94,7 @@ def match_columns(names: Iterable[str], settings: Settings) -> Columns | None:
         asks = next((name for name, _ in PAIRS if name in present and name not in completion.columns), None)
     if settings.prompt == "" or (completion and asks in completion.columns):
         asks = None
-    optional: tuple[str, ...] = ("system", "tools", "history")
+    optional: tuple[str, ...] = (*SYSTEM_KEYS, "tools", "history")
     if asks and not prompt:
         optional += ("input", "context") if asks == "instruction" else ()
         prompt = _column(asks)
@@ -100,11 +104,14 @@ def match_columns(names: Iterable[str], settings: Settings) -> Columns | None:
     if not present.issuperset(needed):
         return None
     description = " and ".join([", ".join(needed[:-1]), needed[-1]] if len(needed) > 1 else needed)
+    detected = settings.prompt is None and settings.completion is None
     if not prompt:
-        return Columns("text", f"the {description} column{'s' * (len(needed) > 1)}", needed, completion=completion)
+        description = f"the {description} column{'s' * (len(needed) > 1)}"
+        return Columns("text", description, needed, completion=completion, telling=_PROMPTS if detected else ())
     optional += REASONING_KEYS if settings.reasoning is None else ()
     optional = tuple(name for name in optional if name not in needed)
-    return Columns("pair", description, needed, optional, prompt, completion, reasoning)
+    telling = tuple(name for name in _MATERIAL if detected and name not in needed + optional)
+    return Columns("pair", description, needed, optional, prompt, completion, reasoning, telling)
 
 
 def check_templates(settings: Settings) -> None:
@@ -115,7 +122,7 @@ def check_templates(settings: Settings) -> None:
         raise InputError("--prompt names no column", f"put the column in braces: --prompt '{{{settings.prompt}}}'")
 
 
-def unknown_columns(where: str, row: dict[str, Any], settings: Settings) -> InputError:
+def unknown_columns(where: str, row: dict[str, Any], settings: Settings, is_table: bool) -> InputError:
     """Why a file with rows like this one fits no shape."""
     names = [plain_name(name) for name in row]
     listed = ", ".join(name[:40] for name in names[:20]) + (", ..." if len(names) > 20 else "")
@@ -132,12 +139,17 @@ def unknown_columns(where: str, row: dict[str, Any], settings: Settings) -> Inpu
     arrays = [key for key, value in row.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     if arrays and not arrays[0].isspace() and not {"role", "from"} & set(row[arrays[0]][0]):
         fix = f"if the rows are under {arrays[0]}, add --field {arrays[0]}"
+    elif {"role", "content"} <= {*names} or {"from", "value"} <= {*names}:
+        fix = 'these are single messages; make each conversation one JSON row: {"messages": [...]}'
+    elif "chosen" in names:
+        fix = "this is preference data; --completion '{chosen}' trains on the preferred answers alone"
     else:
         first, last = (names[0], names[-1]) if len(names) > 1 and len(listed) < 60 else ("A", "B")
         fix = (
             f"say how to use them, as in --prompt '{{{first}}}\\n' --completion '{{{last}}}', or --completion alone "
             "for plain text; or name them text, prompt and completion, question and answer, or messages"
         )
+        fix += "; if the table has no header, add one with such names" * is_table
     return InputError(f"the columns at {where} fit no known shape: {listed}", fix)
 
 

@@ -11,6 +11,7 @@ from finetune.data.codec import any_of
 from finetune.data.template import Message, Template
 
 OPEN, CLOSE = "<think>", "</think>"
+_OUR_KEYS = ("reasoning", "weight", "in_prompt")
 
 # A conversation made of words that no template writes by itself.
 ASKED, ANSWER, AGAIN, THOUGHT, VALUE, RESULT = (f"Zq{letter}Zq" for letter in "ABCDEF")
@@ -55,7 +56,7 @@ class Dialect:
         return _linked(written) if self.linked_calls else written
 
     def _message(self, message: Message) -> Message:
-        written = {key: value for key, value in message.items() if value and key not in ("reasoning", "weight")}
+        written = {key: value for key, value in message.items() if value and key not in _OUR_KEYS}
         content, reasoning = message["content"], message.get("reasoning")
         if reasoning and self.reasoning == "field":
             written |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), reasoning)

@@ -24,6 +24,7 @@ SCHEMA = pa.schema(
         "key": pa.uint64(),  # a hash of the whole normalised row; equal rows have equal keys
         "context": pa.string(),  # the user's text that is not a reply, joined by newlines; "" for plain text
         "answers": pa.list_(pa.string()),  # plain text, the completion, or each trained reply
+        "reasoning": pa.list_(pa.string()),  # of those replies that have any
     }
 )
 

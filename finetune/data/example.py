@@ -14,6 +14,7 @@ class Example:
     Messages are dicts with `role` (system, user, assistant or tool) and `content` (always a string).
     An assistant message may have `reasoning` (a string), `weight` (0: not trained) and `tool_calls`:
     `[{"type": "function", "id": optional, "function": {"name": str, "arguments": dict}}]`.
+    Its `in_prompt` says that the weight is not the file's own: the message came from a prompt column.
     A tool message may have `name` and `tool_call_id`. Tools are `{"type": "function", "function": schema}`.
     """
 
@@ -29,6 +30,7 @@ class Example:
     bare: bool = False
     messages: tuple[dict[str, Any], ...] = ()
     tools: tuple[dict[str, Any], ...] = ()
+    passed_over: str = ""  # a column that is not used, though the answer may depend on it
 
     def content(self) -> str:
         """All that the row holds, in one string: equal for equal rows, wherever they come from."""
@@ -37,22 +39,21 @@ class Example:
         values = [*(value for message in self.messages for value in message.values()), *self.tools]
         return "\0".join(value if isinstance(value, str) else _as_json(value) for value in values)
 
-    def context_and_answers(self) -> tuple[str, list[str]]:
-        """The text that is not a trained reply, and the replies."""
+    def texts(self) -> tuple[str, list[str], list[str]]:
+        """All the text, for the checks: what is not in a trained reply, those replies, and their reasoning."""
         if self.shape == "text":
-            return "", [self.text]
+            return "", [self.text], []
         if self.shape == "pair":
-            return f"{self.system}\n{self.prompt}" if self.system else self.prompt, [self.completion]
-        context, answers = [], []
+            prompt = f"{self.system}\n{self.prompt}" if self.system else self.prompt
+            return prompt, [self.completion], [self.reasoning] if self.reasoning else []
+        context, answers, reasoning = [_as_json(tool) for tool in self.tools], list[str](), list[str]()
         for message in self.messages:
-            if message["role"] != "assistant" or message.get("weight") == 0:
-                context.append(message["content"])
-            elif "tool_calls" in message:
-                calls = [call["function"] for call in message["tool_calls"]]
-                answers.append(message["content"] + _as_json(calls))
-            else:
-                answers.append(message["content"])
-        return "\n".join(context), answers
+            trained = message["role"] == "assistant" and message.get("weight") != 0
+            calls = [call["function"] for call in message.get("tool_calls", ())]
+            (answers if trained else context).append(message["content"] + (_as_json(calls) if calls else ""))
+            if message.get("reasoning"):
+                (reasoning if trained else context).append(message["reasoning"])
+        return "\n".join(context), answers, reasoning
 
 
 def _as_json(value: Any) -> str:

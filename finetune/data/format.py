@@ -18,3 +18,4 @@ class Format:
     template_args: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)  # choices made for the user, a sentence each, to be shown
     added_token_ids: list[int] = field(default_factory=list)  # turn tokens that the model has never seen
+    given_args: list[str] = field(default_factory=list)  # the template_args that the user set

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from finetune.data.rows import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
@@ -82,6 +83,15 @@ def _too_deep(value: Any) -> bool:
         if not level:
             return False
     return True
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """The strings among the values of nested JSON."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(each)
 
 
 def as_typed(value: Any) -> str:

@@ -11,7 +11,7 @@ from finetune import terminal
 from finetune.data.example import Example, Flag
 from finetune.data.load import Reading
 from finetune.data.prepared import Account, Flagged, Input
-from finetune.data.sources import Source
+from finetune.data.sources import Source, require_unchanged
 from finetune.data.tokenize import Encoder, Outcome
 from finetune.errors import InputError
 from finetune.settings import Settings
@@ -20,6 +20,7 @@ FLAGS_KEPT = 1000
 FAULTS_SHOWN = 10
 BATCH_ROWS = 1000
 BATCH_CHARACTERS = 2_000_000
+ENCODING_THREADS = 2
 
 
 class Ledger:
@@ -41,6 +42,7 @@ class Ledger:
                     any_kept = True
                     yield kept
                 update(self.reading.position)
+        require_unchanged(self.source)
         if not any_kept and self.faults:
             raise self.too_few("no row")
         if not any_kept:
@@ -108,12 +110,12 @@ class Ledger:
 
 
 def _encoded(batches: Iterator[list[Example]], encoder: Encoder) -> Iterator[Iterator[tuple[Example, Outcome]]]:
-    """The tokenizer lets go of the GIL, so one batch is encoded while its neighbours are read and written."""
-    with ThreadPoolExecutor(max_workers=1) as worker:
+    """The tokenizer lets go of the GIL, so one batch is in it while its neighbours are read, rendered and written."""
+    with ThreadPoolExecutor(ENCODING_THREADS) as workers:
         waiting: deque[tuple[list[Example], Future[list[Outcome]]]] = deque()
-        for examples in chain(batches, [[]]):
-            waiting.append((examples, worker.submit(encoder.encode, examples)))
-            if len(waiting) > 1:
+        for examples in chain(batches, [[]] * ENCODING_THREADS):
+            waiting.append((examples, workers.submit(encoder.encode, examples)))
+            if len(waiting) > ENCODING_THREADS:
                 examples, outcomes = waiting.popleft()
                 yield zip(examples, outcomes.result(), strict=True)
 

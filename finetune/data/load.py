@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from finetune.settings import Settings, flag
 
 # A file's first rows may be the broken ones, so this many get the chance to show its shape.
 ROWS_TO_FIND_SHAPE = 100
+_NOT_AN_OBJECT = 'the row is not an object with columns, such as {"text": ...} or {"messages": [...]}'
 
 
 class Reading:
@@ -31,6 +33,7 @@ class Reading:
         self.shapes: set[Shape] = set()  # of the files' columns
         self._descriptions: dict[str, None] = {}
         self._extras: dict[str, bool] = {}  # the other columns, and whether they are used
+        self._message_keys: set[str] = set()  # that are not used
 
     def __iter__(self) -> Iterator[Example | Flag | NotData]:
         before = 0
@@ -39,12 +42,18 @@ class Reading:
             before += file.size
 
     def examples(self) -> Iterator[Example]:
-        return (each for each in self if isinstance(each, Example))
+        """For choosing a format. Each kind of file comes first with one example, so that none hides behind another."""
+        files = self.source.files
+        kinds = {file.label if file.kind != "text" else "": file for file in files} if len(files) > 1 else {}
+        for file in kinds.values():
+            yield from islice((each for each in self._examples(file, 0) if isinstance(each, Example)), 1)
+        yield from (each for each in self if isinstance(each, Example))
 
     @property
     def description(self) -> str:
         used = [name for name, is_used in self._extras.items() if is_used]
         ignored = [name[:40] for name, is_used in self._extras.items() if not is_used]
+        ignored += [f"{key[:40]} in messages" for key in sorted(self._message_keys)]
         text = "; ".join(self._descriptions) + (f", with {', '.join(used)}" if used else "")
         more = f" and {len(ignored) - 20:,} more" if len(ignored) > 20 else ""
         return text + (f" (ignored: {', '.join(ignored[:20])}{more})" if ignored else "")
@@ -69,21 +78,21 @@ class Reading:
                 yield from (self._example(*each, file, columns) for each in unknown)
             yield self._example(source, value, file, columns)
         if unknown and columns is None:
-            raise unknown_columns(*unknown[0], self.settings)
+            raise unknown_columns(*unknown[0], self.settings, file.kind in ("csv", "tsv"))
 
     def _example(self, source: str, value: Any, file: File, columns: Columns | None) -> Example | Flag | NotData:
         if isinstance(value, NotData):
             return value
         try:
             if isinstance(value, dict) and columns:
-                example = normalise(source, self._named(value, columns), columns)
+                example = normalise(source, self._named(value, columns), columns, self._message_keys)
             elif isinstance(value, str) and not columns:
                 if is_blank(value):
                     return BLANK
                 example = Example(source, "text", text=value)
                 self._descriptions[f"text {self.settings.sample_by}s" if file.kind == "text" else "strings"] = None
             else:
-                raise value if isinstance(value, BadRow) else BadRow("the row is not an object with columns")
+                raise value if isinstance(value, BadRow) else BadRow(_NOT_AN_OBJECT)
             self.characters += _checked_size(example)
         except BadRow as error:
             return Flag("bad-row", source, str(error).encode(errors="backslashreplace").decode())

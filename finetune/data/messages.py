@@ -15,14 +15,22 @@ ROLES = {
 }
 REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 _WEIGHT_KEYS = ("weight", "train", "training", "loss")
+_KEYS = {"role", "from", "content", "value", *_WEIGHT_KEYS}
+_KEYS_OF = {
+    "system": _KEYS,
+    "user": _KEYS,
+    "assistant": _KEYS | {"tool_calls", "function_call", *REASONING_KEYS},
+    "tool": _KEYS | {"name", "tool_call_id"},
+}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: Any, column: str, ignored: set[str]) -> list[Message]:
+    """The keys that have a value but no use are added to `ignored`."""
     messages = []
     for number, raw in enumerate(as_list(value, column), 1):
         try:
-            messages.append(_message(raw))
+            messages.append(_message(raw, ignored))
         except BadRow as error:
             raise BadRow(f"message {number} of {column}: {error}") from None
     return messages
@@ -58,7 +66,7 @@ def as_list(value: Any, what: str) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _message(raw: Any) -> Message:
+def _message(raw: Any, ignored: set[str]) -> Message:
     if not isinstance(raw, dict):
         raise BadRow("it is not an object with a role and content")
     raw = {plain_name(key): value for key, value in raw.items() if value is not None}
@@ -67,6 +75,8 @@ def _message(raw: Any) -> Message:
     if role is None:
         found = "it has no role" if speaker is None else f"its role is {str(speaker)[:40]!r}"
         raise BadRow(f"{found}; the roles are system, user, assistant and tool")
+    if not _KEYS_OF[role].issuperset(raw):
+        ignored.update(key for key in raw.keys() - _KEYS_OF[role] if raw[key] not in ("", []))
     content = raw.get("content", raw.get("value"))
     if role == "assistant":
         if plain_name(speaker).endswith("_call"):

@@ -19,7 +19,7 @@ from finetune.data.load import Reading, refuse_void_settings
 from finetune.data.prepared import Account, Flagged, Input, Prepared, PreparedInput
 from finetune.data.sources import Source, find_source, find_sources
 from finetune.data.tokenize import Encoder, choose_format
-from finetune.data.tokenizer import tokenizer_hash
+from finetune.data.tokenizer import added_for_template, tokenizer_hash
 from finetune.errors import InputError
 from finetune.files import read_json, write_json
 from finetune.settings import Data, Settings
@@ -119,6 +119,7 @@ def _identity(sources: list[Source | None], settings: Settings, tokenizer: "PreT
         [source and (source.name, source.hash, [file.label for file in source.files]) for source in sources],
         {name: value for name, value in settings.given("result").items() if name in shaping - {"skip_bad_rows"}},
         tokenizer_hash(tokenizer),
+        added_for_template(tokenizer),  # an earlier run's tokenizer has the same hash, but has trained them
     ]
 
 

@@ -101,6 +101,15 @@ def find_source(data: Data, settings: Settings, role: str, other: "Data | None" 
     return Source(name, [_of_path(path, label) for path, label in zip(paths, labels, strict=True)])
 
 
+def require_unchanged(source: Source) -> None:
+    """Call after reading: what was read is kept under the hash that the files had before."""
+    for file in source.files:
+        if isinstance(file.content, Path) and _of_path(file.content, file.label) != file:
+            raise InputError(
+                f"{file.label} changed while it was being read", "let whatever writes it finish, and try again"
+            )
+
+
 def is_gzip(path: Path) -> bool:
     return path.suffix.lower() == ".gz"
 

@@ -47,7 +47,7 @@ def _to_arrow(rows: list[tuple[Example, Outcome]]) -> tuple[pa.RecordBatch, np.n
 
     row_of_part = np.repeat(np.arange(len(rows)), counts)
     first_parts_only = pa.array(row_of_part, mask=~index["starts_row"])
-    contexts, answers = zip(*(example.context_and_answers() for example, _ in rows), strict=True)
+    contexts, answers, reasoning = zip(*(example.texts() for example, _ in rows), strict=True)
     keys = [xxhash.xxh3_64_intdigest(example.content().encode()) for example, _ in rows]
     columns = {
         "source": pa.array([example.source for example, _ in rows]).take(row_of_part),
@@ -60,6 +60,7 @@ def _to_arrow(rows: list[tuple[Example, Outcome]]) -> tuple[pa.RecordBatch, np.n
         "key": pa.array(keys, pa.uint64()).take(first_parts_only),
         "context": pa.array(contexts, pa.string()).take(first_parts_only),
         "answers": pa.array(answers, pa.list_(pa.string())).take(first_parts_only),
+        "reasoning": pa.array(reasoning, pa.list_(pa.string())).take(first_parts_only),
     }
     return pa.RecordBatch.from_pydict(columns, schema=SCHEMA), index
 

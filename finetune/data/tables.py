@@ -13,6 +13,7 @@ from finetune.settings import Settings
 
 HEADER_WITHIN_LINES = 30
 DELIMITERS = ",;\t|"
+_SEVERAL_ROWS = "a quote joins lines that each look like a whole row; save the table as CSV, where quotes are certain"
 
 
 def read_table(file: File, settings: Settings, columns_used: Callable[[list[str]], int]) -> Iterator[Row]:
@@ -34,8 +35,16 @@ def read_table(file: File, settings: Settings, columns_used: Callable[[list[str]
     for number, cells in _records(chain(head[above + 1 :], lines), above + 1, delimiter, spaced, file.label):
         if cells == ["```"]:  # the table was copied out of Markdown
             yield Row(number, HEADING)
+        elif delimiter == "\t" and not isinstance(cells, BadRow) and _may_be_several_rows(cells, len(header)):
+            yield Row(number, BadRow(_SEVERAL_ROWS))
         else:
             yield Row(number, cells if isinstance(cells, BadRow) else _columns(cells, header, delimiter))
+
+
+def _may_be_several_rows(cells: list[str], width: int) -> bool:
+    """Most TSV has no quoting, so a speech that opens on one row and closes on a later one reads as a quoted cell."""
+    lines = [line for line in "\t".join(cells).split("\n") if line]
+    return min(len(lines), width) > 1 and all(line.count("\t") == width - 1 and line[0] != "\t" for line in lines)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -15,6 +15,7 @@ Message = dict[str, Any]
 
 # What a template gets when it asks for today's date: a real one would change the tokens overnight.
 DATE = datetime(2026, 1, 1)
+_GIVEN = "{# from --template-arg #}"
 
 
 class Refused(Exception):
@@ -67,12 +68,24 @@ class Template:
         names = {name for source in self.sources for name in meta.find_undeclared_variables(parse(source))}
         return names - {"messages", "tools", "documents", "add_generation_prompt", *self.tokenizer.special_tokens_map}
 
+    def was_given(self, name: str) -> bool:
+        """Whether this argument's default was pinned from the user's own choice."""
+        return self.sources[0].partition(_unless_defined(name))[2].startswith(_GIVEN)
 
-def pinned(source: str, args: Mapping[str, Any], system: Message | None = None) -> str:
-    """`source` with a fixed date, and with `args` and the `system` message as its defaults."""
+
+def _unless_defined(name: str) -> str:
+    return f"{{% if {name} is not defined %}}"
+
+
+def pinned(source: str, args: Mapping[str, Any], system: Message | None = None, given: Sequence[str] = ()) -> str:
+    """`source` with a fixed date, and with `args` and the `system` message as its defaults.
+
+    The arguments in `given` are marked as the user's, for a later run that starts from the saved model.
+    """
     # ascii() writes JSON values as Jinja literals, so that the user's text cannot become template code.
     lines = [
-        f"{{% if {name} is not defined %}}{{% set {name} = {args[name]!a} %}}{{% endif %}}" for name in sorted(args)
+        f"{_unless_defined(name)}{_GIVEN * (name in given)}{{% set {name} = {args[name]!a} %}}{{% endif %}}"
+        for name in sorted(args)
     ]
     if system:
         lines.append(

@@ -9,22 +9,24 @@ import os
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from finetune.data.chat import Chat, strings_in, without_ends
+from finetune.data.chat import Chat, without_ends
 from finetune.data.choose import choose_format, pairs_go_in_template, require_template
 from finetune.data.codec import Codec, opening_ids
 from finetune.data.example import Example, Flag
 from finetune.data.format import Format
+from finetune.data.json_values import strings_in
 from finetune.data.overflow import Outcome, Part, fit, windows
 from finetune.data.template import Message, Refused, pinned
 from finetune.errors import InputError
 from finetune.settings import Settings
+from finetune.terminal import plural
 
 __all__ = ["Encoder", "Outcome", "Part", "choose_format", "prompt_ids", "save_tokenizer"]
 
@@ -93,11 +95,12 @@ class Encoder:
         messages, tools = self.chat.messages_of(row.example), row.example.tools
         typed = [each[key] for each in messages for key in ("content", "reasoning", "tool_calls") if each.get(key)]
         self._flag_control_tokens(row, strings_in([*typed, *tools]))
-        # A greeting that opens the conversation has no prompt, so inference never writes it.
+        # A greeting that opens the row has no prompt, so inference never writes it. --system does not change that.
+        first = len(messages) - len(row.example.messages or messages)
         replies = [
             place
             for place, message in enumerate(messages)
-            if place and message["role"] == "assistant" and (self._train_all or message.get("weight") != 0)
+            if place > first and message["role"] == "assistant" and (self._train_all or message.get("weight") != 0)
         ]
         spans = list(zip([0, *(place + 1 for place in replies)], replies, strict=False))
         try:
@@ -109,6 +112,19 @@ class Encoder:
                 raise Refused("nothing-to-train", "no trained reply follows another message")
         except Refused as refused:
             row.refused = refused
+        else:
+            self._flag_exceptions(row, messages[first:], unused=messages[replies[-1] + 1 :] if replies else [])
+
+    def _flag_exceptions(self, row: _Row, messages: list[Message], unused: list[Message]) -> None:
+        """Whatever is not trained as the row would lead one to expect."""
+        if self._train_all:
+            if muted := [each for each in messages if each.get("weight") == 0 and not each.get("in_prompt")]:
+                row.flags["weight-ignored"] = _excerpt(muted[0])
+            return
+        if messages[0]["role"] == "assistant" and messages[0].get("weight") != 0:
+            row.flags["untrained-greeting"] = _excerpt(messages[0])
+        if unused:
+            row.flags["unused-messages"] = f"{plural(len(unused), 'message')}, from {_excerpt(unused[0])}"
 
     def _worth_rendering(
         self, messages: list[Message], tools: Sequence[Message], spans: list[tuple[int, int]]
@@ -146,6 +162,8 @@ class Encoder:
     def _outcome(self, row: _Row) -> Outcome:
         source, limit, overflow = row.example.source, self.format.max_length, self.settings.overflow
         flags = [Flag(name, source, detail) for name, detail in row.flags.items()]
+        if row.example.passed_over:
+            flags.append(Flag("unused-column", source, row.example.passed_over))
         if row.refused:
             return Outcome([], [*flags, Flag(row.refused.flag, source, row.refused.detail)], row.refused.flag)
         ids, opening = row.sequences[0][0], self.codec.opening
@@ -186,10 +204,9 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, format: Format, folder: s
         if format.kind == "chat":
             chat = Chat(tokenizer, format)
             system = chat.dialect.write(chat.tidy([{"role": "user", "content": ""}]))[0] if format.system else None
+            pin = partial(pinned, args=format.template_args, system=system, given=format.given_args)
             tokenizer.chat_template = (
-                {name: pinned(source, format.template_args, system) for name, source in original.items()}
-                if isinstance(original, dict)
-                else pinned(original, format.template_args, system)
+                {name: pin(each) for name, each in original.items()} if isinstance(original, dict) else pin(original)
             )
         tokenizer.save_pretrained(folder)
     finally:
@@ -199,6 +216,10 @@ def save_tokenizer(tokenizer: PreTrainedTokenizerBase, format: Format, folder: s
 def _bos_text(tokenizer: PreTrainedTokenizerBase) -> str:
     """The BOS that the tokenizer adds by itself, and that would be doubled if it were typed too."""
     return "".join(tokenizer.convert_ids_to_tokens(opening_ids(tokenizer)))
+
+
+def _excerpt(message: Message) -> str:
+    return f"{message['role']}: {message['content'][:40]!r}"
 
 
 def _paragraphs(first: str, second: str) -> str:

@@ -37,9 +37,11 @@ def load_tokenizer(location: str, revision: str | None, settings: Settings) -> P
 
 def tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
     """Changes with anything that changes the ids of a text or a conversation, and not with saving and loading."""
-    rules = {}
+    rules, model = {}, ""
     if backend := getattr(tokenizer, "backend_tokenizer", None):
-        rules = json.loads(backend.to_str())
+        # The model comes last, in the order of its ids. Parsing its megabytes would take most of the time.
+        head, _, model = backend.to_str().partition(',"model":{')
+        rules = json.loads(head + "}")
         # The first two are left over from the last call; the post-processor shows in the sample below.
         for name in ("padding", "truncation", "post_processor"):
             del rules[name]
@@ -49,7 +51,12 @@ def tokenizer_hash(tokenizer: PreTrainedTokenizerBase) -> str:
         "special": tokenizer.special_tokens_map,
         "template": tokenizer.chat_template,
     }
-    return xxhash.xxh3_128_hexdigest(json.dumps(described, sort_keys=True, default=str).encode())
+    return xxhash.xxh3_128_hexdigest((json.dumps(described, sort_keys=True, default=str) + model).encode())
+
+
+def added_for_template(tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The turn tokens that `load_tokenizer` added for --chat-template."""
+    return getattr(tokenizer, "added_for_template", [])
 
 
 def _no_tokenizer(location: str, cause: str) -> InputError:

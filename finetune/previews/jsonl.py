@@ -27,7 +27,12 @@ def lines(tokenizer: PreTrainedTokenizerBase, sequences: Iterable[Placed], with_
         record["tokens"] = tokenizer.convert_ids_to_tokens(input_ids)
         record["input_ids"] = input_ids
         record["labels"] = each.labels.tolist()
-        yield json.dumps(record, ensure_ascii=False).translate(_ESCAPED) + "\n"
+        yield json_line(record)
+
+
+def json_line(record: dict[str, Any]) -> str:
+    """One line of a JSONL file that a person can read, and can safely print."""
+    return json.dumps(record, ensure_ascii=False).translate(_ESCAPED) + "\n"
 
 
 # JSON lets these stand, but `str.splitlines` breaks a line at some, and a terminal obeys the others under `cat`.
