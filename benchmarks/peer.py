@@ -1,10 +1,11 @@
 """Train one job with a peer, in the peer's own environment: `peer.py stock|trl|unsloth JOB.json`.
 
 Each peer gets the examples already tokenized, grouped by length, and no activation checkpointing. It evaluates
-before and after, and saves a checkpoint, as finetune does.
+before and after, and saves a checkpoint, as finetune does. Generation is timed here for finetune too, as `ours`.
 """
 
 import json
+import math
 import sys
 import time
 from pathlib import Path
@@ -19,6 +20,8 @@ import transformers  # noqa: E402
 
 LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 LORA = {"r": 16, "lora_alpha": 32, "lora_dropout": 0.0, "target_modules": LAYERS}
+NEW_TOKENS = 48
+UNUSED_TOKEN = 5  # as the stop token, so that every answer runs to its limit
 CUDA = torch.cuda.is_available()
 
 
@@ -72,7 +75,51 @@ class Clock(transformers.TrainerCallback):
         self.mark = now
 
 
-def main():
+def generator():
+    """A function from prompts to greedy answers of NEW_TOKENS tokens, all in one batch."""
+    if NAME == "ours":
+        from finetune.model.forward import Forward
+        from finetune.model.origin import find_model
+        from finetune.model.saved import open_model
+        from finetune.results.answers import Limits, answer_all
+        from finetune.settings import Settings
+        from finetune.training.job import BATCH_TOKENS
+
+        device = torch.device("cuda" if CUDA else "cpu")
+        model = open_model(find_model(Settings(model=JOB["model"])), device, JOB["precision"])
+        forward, limits = Forward(model, JOB["precision"]), Limits([UNUSED_TOKEN], NEW_TOKENS, None)
+        return lambda prompts: answer_all(forward, prompts, limits, BATCH_TOKENS[device.type])
+    dtype = torch.bfloat16 if JOB["precision"] == "bf16" else torch.float32
+    if NAME == "unsloth":
+        model, _ = unsloth.FastLanguageModel.from_pretrained(JOB["model"], dtype=dtype, load_in_4bit=False)
+        unsloth.FastLanguageModel.for_inference(model)
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(JOB["model"], dtype=dtype).to(
+            "cuda" if CUDA else "cpu"
+        )
+
+    def generate(prompts):
+        width = max(map(len, prompts))
+        ids = torch.tensor([[UNUSED_TOKEN] * (width - len(each)) + each for each in prompts], device=model.device)
+        ends = {"eos_token_id": UNUSED_TOKEN, "pad_token_id": UNUSED_TOKEN, "max_new_tokens": NEW_TOKENS}
+        return model.generate(
+            input_ids=ids, attention_mask=(ids != UNUSED_TOKEN).long(), do_sample=False, **ends
+        ).tolist()
+
+    return generate
+
+
+def time_generation():
+    prompts = [each["input_ids"][: each["labels"].count(-100)] for each in JOB["valid"]]
+    generate, steps = generator(), []
+    for _ in range(4):
+        start = time.perf_counter()
+        generate(prompts)
+        steps.append({"tokens": NEW_TOKENS * len(prompts), "seconds": time.perf_counter() - start})
+    return {"steps": steps, "eval_loss": math.nan, "eval_seconds": math.nan}
+
+
+def time_training():
     model, tokenizer = load()
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     micro_batch = JOB["batch_size"] if CUDA else JOB["peer_micro_batch"]
@@ -114,14 +161,10 @@ def main():
         trainer = trl.SFTTrainer(model=model, args=trl.SFTConfig(max_length=JOB["max_length"], **arguments), **parts)
     trainer.train()
     evaluation = [each for each in trainer.state.log_history if "eval_loss" in each][-1]
-    result = {
-        "steps": clock.steps,
-        "eval_loss": evaluation["eval_loss"],
-        "eval_seconds": evaluation["eval_runtime"],
-        "device_memory": torch.cuda.max_memory_allocated() if CUDA else None,
-    }
-    Path(JOB["output"], "result.json").write_text(json.dumps(result))
+    return {"steps": clock.steps, "eval_loss": evaluation["eval_loss"], "eval_seconds": evaluation["eval_runtime"]}
 
 
 if __name__ == "__main__":
-    main()
+    result = time_generation() if JOB["generates"] else time_training()
+    result["device_memory"] = torch.cuda.max_memory_allocated() if CUDA else None
+    Path(JOB["output"], "result.json").write_text(json.dumps(result))

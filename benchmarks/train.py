@@ -86,13 +86,17 @@ def write_job(workload: Workload, model: str, data: Path, steps: int, folder: Pa
         parts = map(each.part, range(len(each.lengths)))
         settings[name] = [{"input_ids": part.input_ids.tolist(), "labels": part.labels.tolist()} for part in parts]
     extra = {"max_length": job.data.format.max_length, "learning_rate": job.learning_rate}
-    return settings | extra | {"peer_micro_batch": workload.peer_micro_batch}
+    return settings | extra | {"peer_micro_batch": workload.peer_micro_batch, "generates": workload.generates}
 
 
 def measure(name: str, job: dict[str, Any], folder: Path, options: argparse.Namespace) -> dict[str, float] | None:
+    if job["generates"] and name in ("plain", "trl"):  # they have no generation of their own
+        return None
+    ours = name in ("ours", "plain") and not job["generates"]
     with tempfile.TemporaryDirectory(dir=folder) as output:
-        if name in ("ours", "plain"):
+        if ours:
             command = [sys.executable, "-m", "finetune", "run", "--config", "config.json", "--output-dir", output]
+            command += ["--samples", "0"]  # the peers show no sample answers either
             command += ["--plain"] if name == "plain" else ["--compile", "true"] * options.compile
         else:
             (folder / "job.json").write_text(json.dumps(job | {"output": output}))
@@ -107,7 +111,7 @@ def measure(name: str, job: dict[str, Any], folder: Path, options: argparse.Name
         if status:
             print(f"{name} failed:\n{(folder / 'log.txt').read_text()[-1500:]}", file=sys.stderr)
             return None
-        result = our_result(Path(output)) if name in ("ours", "plain") else read(Path(output, "result.json"))
+        result = our_result(Path(output)) if ours else read(Path(output, "result.json"))
     timed = result["steps"][WARM_STEPS:]
     figures = (
         sum(each["tokens"] for each in timed) / sum(each["seconds"] for each in timed),
@@ -141,7 +145,7 @@ def report(workload: str, results: dict[str, list[dict[str, float]]]) -> None:
         if runs
     }
     for name, figures in medians.items():
-        cells = [format(figures[column], style) for column, style in COLUMNS.items()]
+        cells = [format(figures[column], style).replace("nan", "") for column, style in COLUMNS.items()]
         ratio = f"{medians['ours']['tokens/s'] / figures['tokens/s']:.2f}" if "ours" in medians else ""
         print("| " + " | ".join([workload, name, cells[0], ratio, *cells[1:]]) + " |", flush=True)
 

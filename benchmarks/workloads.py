@@ -54,6 +54,7 @@ class Workload:
     model: str = SMOLLM
     batch_size: int = 16
     peer_micro_batch: int = 4  # on a CPU; on a GPU the peers take each step whole
+    generates: bool = False  # nothing is trained: the validation prompts are answered
 
 
 WORKLOADS = {
@@ -65,4 +66,5 @@ WORKLOADS = {
     "documents": Workload(documents, "full", batch_size=1, peer_micro_batch=1),
     "qlora": Workload(pairs, "qlora"),
     "gpt2": Workload(text, "full", "openai-community/gpt2"),
+    "generation": Workload(pairs, "full", generates=True),
 }
