@@ -18,14 +18,16 @@ from finetune.settings import Settings, flag
 # The least value of each number, and the value that it must stay below.
 RANGES = {
     **dict.fromkeys(("batch_size", "max_steps", "eval_steps", "max_batch_tokens", "lora_rank", "step"), (1, math.inf)),
-    **dict.fromkeys(("warmup", "weight_decay", "preview_samples", "temperature"), (0, math.inf)),
-    **dict.fromkeys(("epochs", "learning_rate", "lora_alpha"), (math.ulp(0), math.inf)),
-    "max_new_tokens": (1, math.inf),
+    **dict.fromkeys(
+        ("warmup", "weight_decay", "preview_samples", "samples", "temperature", "latent_mse"), (0, math.inf)
+    ),
+    **dict.fromkeys(("epochs", "learning_rate", "lora_alpha", "save_minutes"), (math.ulp(0), math.inf)),
+    **dict.fromkeys(("max_new_tokens", "early_stopping"), (1, math.inf)),
     "max_length": (2, math.inf),
     "lora_dropout": (0, 1),
     "seed": (0, 2**32),
 }
-PATHS = ("model", "tokenizer", "train", "valid", "chat_template", "peft_config")
+PATHS = ("model", "tokenizer", "train", "valid", "test", "chat_template", "peft_config")
 
 
 def choices(annotation: Any) -> tuple[str, ...]:

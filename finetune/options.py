@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
 from typing import Any, Literal
 
-from finetune.settings import Data, Path_, Settings, setting
+from finetune.settings import MAX_NEW_TOKENS, Data, MetricName, Path_, Settings, setting
 
-MetricName = Literal["exact", "number", "choice", "regex"]
 _TARGET = "A run folder, its final/, a checkpoint, an adapter, or any model's folder or Hub name."
 
 
@@ -37,8 +36,7 @@ class AnsweringOptions(TargetOptions):
     system: str | None = same("system")
     chat_template: Path_ | None = same("chat_template")
     template_arg: Mapping[str, Any] = same("template_arg")
-    max_new_tokens: int = setting(256, "answers", "result",
-        "The most tokens in one answer.", "N")
+    max_new_tokens: int = same("max_new_tokens", "The most tokens in one answer.", default=MAX_NEW_TOKENS)
 
 
 @dataclass(frozen=True)
@@ -71,10 +69,9 @@ class EvalOptions(AnsweringOptions):
     reasoning: str | None = same("reasoning")
     train_on: Literal["replies", "all"] | None = same("train_on",
         "Score completions and assistant turns, or every token. Default: as the run did.", default=None)
-    metric: MetricName | None = setting(None, "answers", "result",
+    metric: MetricName | None = same("metric",
         "Also generate an answer to each example, and compare it with the example's own.")
-    pattern: str | None = setting(None, "answers", "result",
-        "For --metric regex: its last match, or that match's first group, is what is compared.", "REGEX")
+    pattern: str | None = same("pattern")
     max_batch_tokens: int | None = same("max_batch_tokens", "Tokens in each batch. Default: chosen for the hardware.")
     output: Path_ | None = setting(None, "output", "display",
         "A new JSONL file for each example's figures. Default: eval-<hash>.jsonl, in the run's folder or runs/.",

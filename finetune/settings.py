@@ -16,6 +16,8 @@ Data: TypeAlias = "Path_ | Sequence[Path_] | Dataset"
 
 # "result" settings are part of a run's identity as given, "content" ones through what they point to.
 Kind = Literal["result", "content", "hardware", "display"]
+MetricName = Literal["exact", "number", "choice", "regex"]
+MAX_NEW_TOKENS = 256
 
 
 def setting(default: Any, group: str, kind: Kind, help: str, metavar: str | None = None) -> Any:
@@ -80,6 +82,11 @@ class Settings:
     template_arg: Mapping[str, Any] = setting({}, "format", "result",
         "An argument for the chat template, such as enable_thinking=false. Repeatable.", "NAME=VALUE")
 
+    objective: Literal["tokens", "latent"] | None = setting(None, "training", "result",
+        "Predict the next token, or its embedding with a small head on the frozen model. Default: tokens, unless "
+        "--model is such a head.")
+    latent_mse: float | None = setting(None, "training", "result",
+        "The weight of mean squared error in the latent loss. Default: 0, or the saved head's.", "N")
     batch_size: int = setting(16, "training", "result",
         "Examples in each optimizer step.", "N")
     epochs: float | None = setting(None, "training", "result",
@@ -99,11 +106,24 @@ class Settings:
         "Evaluate and save every N steps. Default: every epoch, and at least ten times in runs over 1,000 steps.",
         "N")
     early_stopping: int | None = setting(None, "training", "result",
-        "Stop once N evaluations in a row have not beaten the best eval loss. Default: train to the end.", "N")
+        "Stop once N evaluations in a row have not beaten the best. Default: train to the end.", "N")
     seed: int = setting(42, "training", "result",
         "Seeds the held-out split, the order of the examples, new weights and dropout.", "N")
     set: Mapping[str, Any] = setting({}, "training", "result",
         "Any other TrainingArguments field, such as adam_beta2=0.95. Repeatable.", "NAME=VALUE")
+
+    metric: MetricName | None = setting(None, "answers", "result",
+        "Also generate an answer to each validation example, and compare it with the example's own.")
+    pattern: str | None = setting(None, "answers", "result",
+        "For --metric regex: its last match, or that match's first group, is what is compared.", "REGEX")
+    max_new_tokens: int | None = setting(None, "answers", "result",
+        f"The most tokens in one answer. Default: {MAX_NEW_TOKENS} with --metric, else fewer in a shorter run.", "N")
+    best_by: Literal["loss", "metric"] = setting("loss", "answers", "result",
+        "What makes a checkpoint the best: the lowest eval loss, or the highest accuracy by --metric.")
+    test: "Data | None" = setting(None, "answers", "content",
+        "Files of test data, scored once, on the final model.", "DATA")
+    samples: int = setting(3, "answers", "display",
+        "How many validation prompts have their answers shown at each evaluation; 0 for none.", "N")
 
     method: Literal["full", "lora", "qlora"] | None = setting(None, "adapters", "result",
         "Train all weights, a LoRA adapter, or one on a 4-bit base. Default: full, unless an adapter is given.")

@@ -20,6 +20,8 @@ Model: TypeAlias = Any  # a Transformers model, or a PEFT model around one
 
 # From the hidden states at the trained positions and their targets: the summed loss, and each target's.
 Objective = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# A model with a submodule of this name is trained on that Objective, on the plain path and on every other.
+OWN_OBJECTIVE = "own_objective"
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,10 @@ class Forward:
         filled = torch.from_numpy(batch["segments"][:, 1].reshape(len(input_ids), -1).sum(axis=1, keepdims=True))
         inputs["attention_mask"] = (torch.arange(width) < filled).long().to(device)
         with self.autocast():
-            if self.objective is None:
+            if (objective := getattr(self.model, OWN_OBJECTIVE, self.objective)) is None:
                 return self._own_loss(inputs, positions, targets)
             outputs, hidden = self._up_to_the_head(inputs)
-            total, losses = self.objective(_at(hidden, positions, width), targets)
+            total, losses = objective(_at(hidden, positions, width), targets)
         return total + len(targets) * self._balancing_loss(outputs), losses
 
     def layout(self, max_tokens: int = 0) -> Layout:
@@ -108,12 +110,18 @@ class Forward:
         """Hold this around a call and its backward pass, which runs attention again under checkpointing."""
         with ExitStack() as stack:
             if self.kernel:
+                loaded_attention(self.model)
                 stack.enter_context(attention.using_attention(self.model, attention.NAME))
             if self.fuse_lora:
                 stack.enter_context(fused_lora(self.model))
             if self.compiled:
                 stack.enter_context(compiled_blocks(self.model))
             yield
+
+
+def loaded_attention(model: Model) -> str:
+    """The name of the model's own attention function. The first call notes it, before ours takes its place."""
+    return model.__dict__.setdefault("loaded_attention", model.config.get_text_config()._attn_implementation)
 
 
 def _at(hidden_RTD: Tensor, positions_N: Tensor, width: int) -> Tensor:

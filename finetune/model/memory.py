@@ -46,7 +46,7 @@ class Weights:
         return 4 * self.total + 4 * self.text + (0 if "paged" in optim or "4bit" in optim else state)
 
     def what_would_fit(self, method: Method, precision: str, capacity: float) -> str:
-        lighter = {} if method.four_bit else {"qlora": Method({}, four_bit=True)}
+        lighter = {} if method.four_bit or not method.writes_text else {"qlora": Method({}, four_bit=True)}
         lighter = lighter if method.adapter is not None else {"lora": Method({}), **lighter}
         for name, each in lighter.items():
             if (floor := self.floor(each, precision, "")) <= capacity:

@@ -25,7 +25,7 @@ UNREPEATABLE_STARTS = ("pissa_niter", "corda", "loftq", "eva", "lora_ga")
 
 @dataclass(frozen=True)
 class Method:
-    adapter: dict[str, Any] | None = None  # the fields of a PEFT config
+    adapter: dict[str, Any] | None = None  # the fields of a PEFT config, or of a latent head's
     four_bit: bool = False
     continues: bool = False  # the adapter that --model names is trained further
 
@@ -33,8 +33,15 @@ class Method:
     def name(self) -> str:
         if self.adapter is None:
             return "full"
+        if not self.writes_text:
+            return self.adapter["objective"]
         kind = self.adapter["peft_type"].lower()
         return f"q{kind}" if self.four_bit else kind
+
+    @property
+    def writes_text(self) -> bool:
+        """Whether tokens are what is trained, so that there are answers and a perplexity."""
+        return "objective" not in (self.adapter or {})
 
     @property
     def virtual_tokens(self) -> int:
@@ -62,6 +69,10 @@ def choose_method(settings: Settings, origin: Origin) -> Method:
     lora = {key: value for key, name in LORA_FLAGS.items() if (value := getattr(settings, name)) is not None}
     shaping = [flag(LORA_FLAGS[key]) for key in lora] + ["--peft-config"] * bool(settings.peft_config)
     four_bit = settings.method == "qlora"
+    if settings.objective == "latent" or not saved_method(origin).writes_text:
+        return _latent(settings, origin, shaping)
+    if settings.latent_mse is not None:
+        raise InputError("--latent-mse has no effect without --objective latent", "add that, or leave it out")
     if origin.adapter and settings.method != "full":
         if shaping:
             raise InputError(
@@ -86,6 +97,24 @@ def choose_method(settings: Settings, origin: Origin) -> Method:
             "use --method lora, or the unquantised model",
         )
     return Method()
+
+
+def _latent(settings: Settings, origin: Origin, shaping: list[str]) -> Method:
+    saved = saved_method(origin)
+    others = [flag(name) for name in ("method", "metric", "max_new_tokens") if getattr(settings, name)]
+    if void := [*others, *shaping, *["--objective tokens"] * (settings.objective == "tokens")]:
+        raise InputError(
+            f"{void[0]} does not go with the latent objective, whose head writes no text and leaves the model frozen",
+            "leave it out; or train the language model itself, as --model and without --objective latent",
+        )
+    if origin.adapter and saved.writes_text or is_quantised(origin):
+        raise InputError(
+            f"a latent head needs a plain model under it, and {settings.model} is an adapter or is quantised",
+            "give the unquantised model, or what `finetune export` makes of the adapter",
+        )
+    config = saved.adapter or {"objective": "latent", "mse_weight": 0.0}
+    given = {} if settings.latent_mse is None else {"mse_weight": settings.latent_mse}
+    return Method(config | given, continues=saved.continues)
 
 
 def _read_peft_config(path: Path) -> dict[str, Any]:

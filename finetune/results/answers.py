@@ -9,10 +9,12 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from finetune.model import attention
-from finetune.model.forward import Forward, Model
+from finetune.model.forward import Forward, Model, loaded_attention
 
 # A token's text can depend on those before it, as when a tokenizer drops the space that opens a text.
 TOKENS_LOOKED_BACK = 4
+# Generating keeps only keys and values, so a batch may hold more tokens than in training.
+BATCH_FACTOR = 4
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,9 @@ def answer_all(
     max_batch_tokens: int,
     progress: Callable[[int], None] = lambda done: None,
 ) -> list[Answer]:
-    """Greedy answers, in the prompts' order. A batch's prompts and longest answers fit in `max_batch_tokens`."""
+    """Greedy answers, in the prompts' order. `max_batch_tokens` is the budget of a micro-batch in training."""
     answers: dict[int, Answer] = {}
-    for batch in _batches(prompts, limits, max_batch_tokens, _takes_left_padding(forward.model)):
+    for batch in batches(forward.model, prompts, limits, max_batch_tokens):
         answers |= zip(batch, _generate(forward, [prompts[each] for each in batch], limits), strict=True)
         progress(len(answers))
     return [answers[each] for each in range(len(prompts))]
@@ -87,7 +89,8 @@ def _takes_left_padding(model: Model) -> bool:
     return not (config and config.is_prompt_learning) and not getattr(_base_of(model), "_is_stateful", False)
 
 
-def _batches(prompts: Sequence[list[int]], limits: Limits, max_tokens: int, padded: bool) -> Iterator[list[int]]:
+def batches(model: Model, prompts: Sequence[list[int]], limits: Limits, max_batch_tokens: int) -> Iterator[list[int]]:
+    padded, max_tokens = _takes_left_padding(model), BATCH_FACTOR * max_batch_tokens
     batch: list[int] = []
     for index in sorted(range(len(prompts)), key=lambda each: -len(prompts[each])):
         if batch:
@@ -126,7 +129,7 @@ def _generate(
 @contextmanager
 def _as_loaded(model: Model, config: GenerationConfig) -> Iterator[None]:
     """Without training's forward, attention and dropout, or the penalties and sampling that the model came with."""
-    base, text = _base_of(model), model.config.get_text_config()
+    base = _base_of(model)
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
@@ -136,7 +139,5 @@ def _as_loaded(model: Model, config: GenerationConfig) -> Iterator[None]:
             del model.forward
         stack.callback(setattr, base, "generation_config", base.generation_config)
         base.generation_config = config
-        if text._attn_implementation == attention.NAME:
-            fused = base._supports_sdpa and not getattr(text, "attn_logit_softcapping", None)
-            stack.enter_context(attention.using_attention(model, "sdpa" if fused else "eager"))
+        stack.enter_context(attention.using_attention(model, loaded_attention(model)))
         yield

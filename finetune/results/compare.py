@@ -79,15 +79,19 @@ def _measure(run: Run) -> str:
     source = valid["hash"] or [identity["training data"], run.record["plan"]["seed"]]
     shaping = [identity.get(flag(each.name)) for each in fields(Settings) if each.metadata["group"] == "format"]
     counts = [valid[key] for key in ("examples", "tokens", "trained_tokens")]
-    return json.dumps([source, identity["tokenizer"], shaping, counts], sort_keys=True)
+    # A latent loss is a distance among one model's embeddings.
+    latent = run.record["model"]["method"] == "latent" and run.record["model"]
+    return json.dumps([source, identity["tokenizer"], shaping, counts, latent], sort_keys=True)
 
 
 def _figures(run: Run) -> dict[str, Any]:
-    scores = read_json(run.folder / SCORES) if (run.folder / SCORES).is_file() else run.metrics
+    scored_later = "accuracy" not in run.metrics and (run.folder / SCORES).is_file()
+    scores = read_json(run.folder / SCORES) if scored_later else run.metrics
     return {
         "status": run.status,
         **{name: run.metrics.get(name) for name in METRICS},
         **{name: scores.get(name) for name in ("metric", "accuracy")},
+        **{name: run.metrics.get(name) for name in ("test_loss", "test_accuracy")},
         "trainable_parameters": run.record.get("parameters", {}).get("trainable"),
         "model_bytes": sum(each.stat().st_size for each in run.final.rglob("*") if each.is_file()) or None,
     }
@@ -101,6 +105,8 @@ def _cells(row: dict[str, Any], grouped: bool) -> dict[str, str]:
         **{name: _short(value) for name, value in row["settings"].items()},
         "eval loss": shown("eval_loss", lambda loss: f"{loss:.4f}" + f" [{row['loss_group']}]" * grouped),
         "accuracy": shown("accuracy", lambda share: f"{share:.1%} {row['metric']}"),
+        "test loss": shown("test_loss", "{:.4f}".format),
+        "test accuracy": shown("test_accuracy", "{:.1%}".format),
         "trainable": shown("trainable_parameters", "{:,}".format),
         "tokens/s": shown("tokens_per_second", "{:,.0f}".format),
         "time": shown("seconds", terminal.duration),
@@ -135,4 +141,6 @@ def _show(rows: list[dict[str, Any]]) -> None:
         for line in terminal.console.render_lines(table, whole, pad=False):
             terminal.say("".join(segment.text for segment in line).rstrip())
     if grouped:
-        terminal.say("\nOnly losses with the same [number] are comparable: the others have other data or tokens.")
+        terminal.say(
+            "\nOnly losses with the same [number] are comparable: the others have other data, tokens or objectives."
+        )

@@ -14,19 +14,17 @@ import numpy as np
 import xxhash
 
 from finetune import terminal
+from finetune.data.encoded import EncodedSet
 from finetune.errors import Failure, InputError
 from finetune.files import write_atomically, write_json
 from finetune.model.saved import open_model
 from finetune.options import EvalOptions
-from finetune.previews.jsonl import _ESCAPED
+from finetune.previews.jsonl import json_line
 from finetune.results import metrics, scoring
-from finetune.results.answers import Limits, answer_all
+from finetune.results.answers import Limits
 from finetune.results.compare import SCORES
 from finetune.results.scoring import Examples
 from finetune.results.target import Target, explaining_memory, find_target
-
-# Generating keeps only keys and values, so a batch may hold more tokens than in training.
-GENERATION_BATCH_FACTOR = 4
 
 
 def evaluate(options: EvalOptions) -> dict[str, Any]:
@@ -45,6 +43,8 @@ def evaluate(options: EvalOptions) -> dict[str, Any]:
 def _evaluate(options: EvalOptions) -> dict[str, Any]:
     metric = metrics.choose_metric(options.metric, options.pattern)
     target = find_target(options)
+    if metric:
+        target.require_text("--metric")
     examples = scoring.own_examples(target) if options.valid is None else scoring.read_examples(target, options.valid)
     if not examples:
         raise InputError(f"{options.target} has no validation examples of its own", "name the data with --valid")
@@ -66,19 +66,14 @@ def _evaluate(options: EvalOptions) -> dict[str, Any]:
     figures = {"target": str(options.target), "precision": forward.precision} | _figures(target, examples, sums)
     graded = {}
     if metric:
-        limits, prompts = Limits(stops, options.max_new_tokens, target.context), [each.prompt for each in asked]
-        with terminal.progress("answering", len(asked)) as update:
-            answers = answer_all(forward, prompts, limits, GENERATION_BATCH_FACTOR * budget, update)
-        graded = {
-            question.example: metrics.grade(question, answer, tokenizer, metric)
-            for question, answer in zip(asked, answers, strict=True)
-        }
+        limits = Limits(stops, options.max_new_tokens, target.context)
+        graded = metrics.answer_and_grade(forward, asked, tokenizer, metric, limits, budget)
         scores = {name: getattr(options, name) for name in ("metric", "pattern", "max_new_tokens")}
         scores |= metrics.summarise(list(graded.values()))
         figures |= scores
         if target.run and options.valid is None and Path(target.origin.given.name) == target.run.final:
             write_json(target.run.folder / SCORES, scores)
-    write_atomically(output, _lines(examples, sums, graded))
+    write_atomically(output, example_lines(data, sums, graded))
     return figures | {"output": str(output)}
 
 
@@ -116,26 +111,25 @@ def _figures(target: Target, examples: Examples, sums: np.ndarray) -> dict[str, 
         "rows_left_out": examples.left_out,
         "trained_tokens": tokens,
         "eval_loss": total / tokens,
-        "perplexity": math.exp(min(total / tokens, 700)),
-        "bits_per_byte": total / math.log(2) / size if size else None,
+        "perplexity": math.exp(min(total / tokens, 700)) if target.writes_text else None,
+        "bits_per_byte": total / math.log(2) / size if size and target.writes_text else None,
     }
 
 
-def _lines(examples: Examples, sums: np.ndarray, graded: dict[int, metrics.Graded]) -> Iterator[str]:
-    data = examples.data
+def example_lines(data: EncodedSet, sums: np.ndarray, graded: dict[int, metrics.Graded]) -> Iterator[str]:
     counts = np.add.reduceat(data.trained_lengths, data.offsets[:-1]).tolist()
     for example, (total, tokens) in enumerate(zip(sums.tolist(), counts, strict=True)):
         first = data.part(data.offsets[example])
         record = {"source": first.source, "part": first.part, "trained_tokens": tokens, "loss": total / tokens}
-        line = json.dumps(record | (asdict(graded[example]) if example in graded else {}), ensure_ascii=False)
-        yield line.translate(_ESCAPED) + "\n"
+        yield json_line(record | (asdict(graded[example]) if example in graded else {}))
 
 
 def _show(figures: dict[str, Any]) -> None:
     counts = f"{terminal.plural(figures['examples'], 'example')}, {terminal.plural(figures['trained_tokens'], 'token')}"
     terminal.fact("data", f"{figures['data']}: {counts} scored, in {figures['precision']}")
     bits = f", {figures['bits_per_byte']:.3f} bits per byte" if figures["bits_per_byte"] else ""
-    terminal.fact("eval loss", f"{figures['eval_loss']:.4f} (perplexity {figures['perplexity']:,.2f}{bits})")
+    detail = f"perplexity {figures['perplexity']:,.2f}{bits}" if figures["perplexity"] else "of the latent head"
+    terminal.fact("eval loss", f"{figures['eval_loss']:.4f} ({detail})")
     if "metric" in figures:
         answers = terminal.plural(figures["answered"], "answer")
         terminal.fact("accuracy", f"{figures['accuracy']:.1%} of {answers}, by --metric {figures['metric']}")

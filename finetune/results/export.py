@@ -2,9 +2,8 @@
 
 import gc
 import os
-import shutil
 import tempfile
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,18 @@ from transformers import GenerationConfig
 
 from finetune import terminal
 from finetune.errors import Failure, InputError, first_line
-from finetune.files import write_atomically, write_json
+from finetune.files import write_atomically
 from finetune.model import adapters, hardware
 from finetune.model.forward import Model
 from finetune.model.load import is_quantised, load_base
 from finetune.model.method import saved_method
-from finetune.model.origin import TRAINED_WITH, find_model
-from finetune.model.saved import open_model
+from finetune.model.origin import find_model
+from finetune.model.saved import copy_processors, describe, open_model
 from finetune.options import ExportOptions
 from finetune.results import scoring
 from finetune.results.card import model_card
 from finetune.results.scoring import Examples
-from finetune.results.target import INHERITED, Target, explaining_memory, find_target
+from finetune.results.target import Target, explaining_memory, find_target
 from finetune.settings import Settings
 
 CPU = torch.device("cpu")
@@ -39,6 +38,7 @@ SAMPLE = "The ferry leaves the north pier at 7:45, and takes about two hours if 
 def export(options: ExportOptions) -> dict[str, Any]:
     destination = _destination(options)
     target = find_target(options)
+    target.require_text("export")
     if not target.origin.adapter and not target.origin.trained_with():
         raise InputError(f"{options.target} is a plain model already", "give a run, a checkpoint or an adapter")
     examples = scoring.own_examples(target) if options.valid is None else scoring.read_examples(target, options.valid)
@@ -127,17 +127,9 @@ def _save(model: Model, target: Target, examples: Examples, folder: Path) -> Non
     generation.to_json_file(folder / "generation_config.json")
     target.tokenizer.save_pretrained(folder)
     if target.origin.trained_with():
-        settings = {name: value for name, value in target.settings.given("result").items() if name in INHERITED}
-        base = target.untuned()
-        write_json(
-            folder / TRAINED_WITH,
-            {"format": asdict(examples.format), "four_bit": False, "settings": settings}
-            | ({"base": asdict(base)} if base and base.revision else {}),
-        )
-    if target.origin.config.get_text_config() is not target.origin.config:
-        for name in ("processor_config.json", "preprocessor_config.json"):
-            if found := target.origin.having(name).file(name):
-                shutil.copyfile(found, folder / name)
+        base = target.untuned()  # an export may be published, so it names no path
+        describe(folder, examples.format, target.settings, base if base and base.revision else None)
+    copy_processors(target.origin, folder)
 
 
 def _loss(model: Model, precision: str, target: Target, examples: Examples) -> float:

@@ -9,18 +9,23 @@ import torch
 from transformers import TrainerState
 
 from finetune.errors import Failure
-from finetune.files import write_json
+from finetune.files import write_atomically, write_json
 from finetune.model import hardware
+from finetune.model.forward import Forward
 from finetune.model.origin import Location
 from finetune.model.probes import measure_head
 from finetune.model.saved import open_model
-from finetune.results.record import VALIDATION, Run
+from finetune.results import metrics, scoring
+from finetune.results.evaluate import example_lines
+from finetune.results.exam import Exam
+from finetune.results.record import Run
+from finetune.results.report import write_report
 from finetune.training import checkpoints
 from finetune.training.build import saved_from
 from finetune.training.session import Session
 
 
-def finish(session: Session, run: Run, state: TrainerState) -> dict[str, Any]:
+def finish(session: Session, exam: Exam, run: Run, state: TrainerState) -> dict[str, Any]:
     """Returns the record. The session's model is given up, so that two copies are never in memory."""
     best = checkpoints.best_intact(run.folder)
     if not best:
@@ -30,24 +35,29 @@ def finish(session: Session, run: Run, state: TrainerState) -> dict[str, Any]:
         )
     partial = run.folder / ".final.partial"
     checkpoints.copy_model(best.path(run.folder), partial)
-    _verify(session, Location(str(partial)), best)
+    forward = _verify(session, Location(str(partial)), best)
     checkpoints.flush(partial)
     if run.final.exists():  # from a process that was killed before it could record the end
         shutil.rmtree(run.final.rename(run.folder / ".old-final.partial"))
     partial.rename(run.final)
 
-    shutil.copyfile(session.job.data.cache / "valid.arrow", run.folder / VALIDATION)
     history = [each for each in state.log_history if "train_runtime" not in each]  # it counts micro-batches
+    state.best_metric, state.best_global_step = best.eval_loss, best.step  # the Trainer goes by the loss alone
+    state.best_model_checkpoint = str(best.path(run.folder))
     write_json(run.folder / "trainer_state.json", asdict(state) | {"log_history": history})
     trained, evaluated = _results(history, best)
     trained["stopped_early"] = state.global_step < session.job.plan.steps
+    evaluated |= {"metric": session.job.settings.metric} if exam.metric else {}
+    evaluated |= _test(session, exam, forward)
     write_json(run.folder / "train_results.json", trained)
     write_json(run.folder / "eval_results.json", evaluated)
-    run.update(status="finished", metrics=evaluated | trained)
+    ended = {"status": "finished", "metrics": evaluated | trained}
+    write_report(session.job, Run(run.folder, run.record | ended), history)
+    run.update(**ended)
     return run.record
 
 
-def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) -> None:
+def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) -> Forward:
     device, forward = session.device, session.forward
     for each in session.model.parameters():
         each.data, each.grad = each.new_empty(0), None
@@ -64,6 +74,22 @@ def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) ->
             f"{expected.mean():.4f} has become {losses.mean():.4f}",
             "keep that folder, and report the model and the method as a fault of finetune",
         )
+    return forward
+
+
+def _test(session: Session, exam: Exam, forward: Forward) -> dict[str, Any]:
+    job, budget, graded = session.job, session.max_batch_tokens, {}
+    if not job.test:
+        return {}
+    data = job.test.examples
+    sums = scoring.loss_sums(forward, data, budget)
+    figures = {"examples": len(data), "loss": float(sums.sum() / data.trained_lengths.sum())}
+    if exam.metric:
+        asked = metrics.questions(data, job.tokenizer, exam.limits.stop_ids, exam.metric)
+        graded = metrics.answer_and_grade(forward, asked, job.tokenizer, exam.metric, exam.limits, budget)
+        figures |= metrics.summarise(list(graded.values()))
+    write_atomically(session.folder / "test_examples.jsonl", example_lines(data, sums, graded))
+    return {f"test_{name}": value for name, value in figures.items()}
 
 
 def _results(history: list[dict[str, Any]], best: checkpoints.Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -83,7 +109,10 @@ def _results(history: list[dict[str, Any]], best: checkpoints.Checkpoint) -> tup
     evaluated = {
         "base_eval_loss": evaluations[0]["eval_loss"],
         "eval_loss": best.eval_loss,
-        "eval_perplexity": evaluations[best.step]["eval_perplexity"],
+        "eval_perplexity": evaluations[best.step].get("eval_perplexity"),
         "best_step": best.step,
     }
+    if "eval_accuracy" in evaluations[0]:
+        for prefix, step in (("base_", 0), ("", best.step)):
+            evaluated |= {prefix + name: evaluations[step][f"eval_{name}"] for name in ("accuracy", "stopped")}
     return trained, evaluated

@@ -39,6 +39,7 @@ def identity(job: TrainingJob) -> dict[str, Any]:
     contents = {
         "training data": job.data.train_input.hash,
         "validation data": job.data.valid_input and job.data.valid_input.hash,
+        "test data": job.test and job.test.input.hash,
         "model": job.origin.identity(),
         "tokenizer": tokenizer_hash(job.tokenizer),
         "--peft-config": job.settings.peft_config and _digest(job.method.adapter),
@@ -199,13 +200,14 @@ def _description(job: TrainingJob, mine: dict[str, Any], findings: list[Finding]
     }
     for name, source in (("train", data.train_input), ("valid", data.valid_input)):
         counts[name] |= {"hash": source and source.hash, "input": source and asdict(source)}
+    objective = {key: value for key, value in (job.method.adapter or {}).items() if key == "mse_weight"}
     installed = {each.name: each.version for name in LIBRARIES for each in metadata.distributions(name=name)}
     return as_plain(
         {
             "format_version": FORMAT_VERSION,
             "status": "previewed",
             "identity": mine,
-            "model": {"name": base.name, "revision": base.revision, "method": job.method.name},
+            "model": {"name": base.name, "revision": base.revision, "method": job.method.name} | objective,
             "data": counts,
             "format": asdict(data.format),
             "plan": {**asdict(job.plan), "learning_rate": job.learning_rate},

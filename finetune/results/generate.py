@@ -32,6 +32,7 @@ ROOM_FOR_BOTH = 4
 
 def generate(options: GenerateOptions) -> str:
     target = find_target(options)
+    target.require_text("generate")
     talk = _Talk(target, options)
     with explaining_memory("use --device cpu, or a shorter prompt"), torch.random.fork_rng():
         torch.manual_seed(options.seed)

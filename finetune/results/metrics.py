@@ -14,7 +14,8 @@ from finetune import terminal
 from finetune.data.dialect import CLOSE
 from finetune.data.encoded import Encoded, EncodedSet
 from finetune.errors import InputError
-from finetune.results.answers import Answer, text_after
+from finetune.model.forward import Forward
+from finetune.results.answers import Answer, Limits, answer_all, text_after
 
 # From an answer, the value that is compared, if it has one.
 Metric = Callable[[str], str | None]
@@ -119,7 +120,7 @@ def questions(
     if not asked:
         raise InputError(
             "--metric needs prompts to answer, and the examples are plain text, which has none",
-            "leave out --metric, or give --valid prompts and completions, or conversations",
+            "leave out --metric, or give prompts and completions, or conversations",
         )
     return asked
 
@@ -129,6 +130,20 @@ def grade(question: Question, answer: Answer, tokenizer: PreTrainedTokenizerBase
     still_reasoning = CLOSE in question.reference and CLOSE not in prediction and not answer.stopped
     found = None if still_reasoning else _value(metric, prediction)
     return Graded(question.reference, prediction, question.expected, found, found == question.expected, answer.stopped)
+
+
+def answer_and_grade(
+    forward: Forward,
+    asked: list[Question],
+    tokenizer: PreTrainedTokenizerBase,
+    metric: Metric,
+    limits: Limits,
+    budget: int,
+) -> dict[int, Graded]:
+    """By example."""
+    with terminal.progress("answering", len(asked)) as update:
+        answers = answer_all(forward, [each.prompt for each in asked], limits, budget, update)
+    return {each.example: grade(each, answer, tokenizer, metric) for each, answer in zip(asked, answers, strict=True)}
 
 
 def summarise(graded: Sequence[Graded]) -> dict[str, Any]:

@@ -19,6 +19,13 @@ RESERVE = ".reserve.partial"
 KILLED = {"status": "interrupted", "error": "the process was killed before it could save"}
 # The encoded validation examples: a finished run can be scored without its data files.
 VALIDATION = "validation.arrow"
+REPORT = "report.html"
+
+
+def ending(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, KeyboardInterrupt):
+        return {"status": "interrupted", "error": None}
+    return {"status": "failed", "error": str(error) or type(error).__name__}
 
 
 @dataclass
@@ -72,11 +79,8 @@ class Run:
 
     def record_ending(self, error: BaseException) -> None:
         """Of a run that is running. Among several processes, the first to fail knows the cause, and its word stands."""
-        ending: dict[str, Any] = {"status": "failed", "error": str(error) or type(error).__name__}
-        if isinstance(error, KeyboardInterrupt):
-            ending = {"status": "interrupted", "error": None}
         with suppress(OSError):  # the error at hand matters more, and the free lock will tell that the run is over
             (self.folder / RESERVE).unlink(missing_ok=True)
             if (record := read_json(self.folder / NAME))["status"] == "running":
-                self.record = record | ending
+                self.record = record | ending(error)
                 write_json(self.folder / NAME, self.record)

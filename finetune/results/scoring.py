@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from finetune import terminal
-from finetune.checks import CHECKS, Finding, enforce, flagged
+from finetune.checks import CHECKS, check_rows, enforce
 from finetune.data.encoded import EncodedSet
 from finetune.data.format import Format
 from finetune.data.load import Reading, refuse_void_settings
@@ -58,34 +59,35 @@ def read_examples(target: Target, valid: Data) -> Examples:
     refuse_void_settings(Settings(**target.given), source, None)
     format = target.format(Reading(source, settings).examples())
     prepared = prepare_input(valid, settings, target.tokenizer, format)
-    findings = _findings(target, prepared, format)
-    enforce(findings, settings)
-    for each in findings:
-        terminal.complain(each.level, each.describe())
+    enforce_row_checks(prepared, settings, target.tokenizer, format, target.context)
     left_out = sum(count for reason, count in prepared.input.rows.left_out.items() if reason in CHECKS)
     return Examples(prepared.input.name, prepared.examples, format, left_out)
 
 
-def _findings(target: Target, prepared: PreparedInput, format: Format) -> list[Finding]:
-    """Only the checks on single rows: the others are about training."""
-    examples, settings = prepared.examples, target.settings
+def enforce_row_checks(
+    prepared: PreparedInput, settings: Settings, tokenizer: PreTrainedTokenizerBase, format: Format, context: int | None
+) -> None:
+    examples = prepared.examples
     data = Prepared(examples, examples, prepared.input, prepared.input, format, prepared.flags, Path())
-    job = Job(settings, target.tokenizer, data, make_plan(settings, len(examples)), [], {}, target.context)
-    return [
-        Finding(name, "note" if found.chosen else check.level, found.count, found.message, found.fix, found.rows)
-        for name, check in CHECKS.items()
-        if check in vars(flagged).values() and (found := check.detect(job))
-    ]
+    job = Job(settings, tokenizer, data, make_plan(settings, len(examples)), [], {}, context)
+    enforce(findings := check_rows(job), settings)
+    for each in findings:
+        terminal.complain(each.level, each.describe())
 
 
-def proven_forward(model: Model, precision: str, examples: Examples) -> Forward:
-    """The probes compare gradients. Those of norms and biases pass through every layer, and take no memory."""
-    data, rows = examples.data, len(model.get_input_embeddings().weight)
-    if max(chunk.flatten().to_numpy().max(initial=0) for chunk in data.table["input_ids"].chunks) >= rows:
+def require_known_tokens(model: Model, sets: list[EncodedSet]) -> None:
+    chunks = (chunk for data in sets for chunk in data.table["input_ids"].chunks)
+    if max(each.flatten().to_numpy().max(initial=0) for each in chunks) >= len(model.get_input_embeddings().weight):
         raise InputError(
             "the examples hold tokens that this model has no embedding for",
             "use the model's own tokenizer and chat template, or train it with these first",
         )
+
+
+def proven_forward(model: Model, precision: str, examples: Examples) -> Forward:
+    """The probes compare gradients. Those of norms and biases pass through every layer, and take no memory."""
+    data = examples.data
+    require_known_tokens(model, [data])
     before = {each: each.requires_grad for each in model.parameters()}
     small = [each for each in before if each.ndim == 1 and each.is_floating_point()]
     model.requires_grad_(False)

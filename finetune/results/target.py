@@ -17,12 +17,11 @@ from finetune.errors import Failure, InputError
 from finetune.model import hardware
 from finetune.model.method import saved_method
 from finetune.model.origin import Location, Origin, choose_max_length, find_model
+from finetune.model.saved import INHERITED
 from finetune.options import TargetOptions
 from finetune.results.record import NAME, Run
 from finetune.settings import Settings, flag
 
-# How rows became examples. Other data is read in the same way, unless a flag says otherwise.
-INHERITED = ("prompt", "completion", "reasoning", "train_on", "chat", "sample_by", "escapes", "overflow")
 # Saved with trained weights, in the tokenizer and the format.
 SETTLED = ("tokenizer", "eos_token", "chat", "chat_template", "template_arg")
 
@@ -40,6 +39,17 @@ class Target:
     @property
     def context(self) -> int | None:
         return self.origin.context(saved_method(self.origin).virtual_tokens)
+
+    @property
+    def writes_text(self) -> bool:
+        return saved_method(self.origin).writes_text
+
+    def require_text(self, what: str) -> None:
+        if not self.writes_text:
+            raise InputError(
+                f"{what} needs a model that writes text, and {self.settings.model} is a latent head on a frozen one",
+                f"`finetune eval` gives the head's loss; the language model under it is {self.origin.base.name}",
+            )
 
     def format(self, examples: Iterable[Example]) -> Format:
         """The trained format. A model from elsewhere gets the one that a run on these examples would choose."""
@@ -60,7 +70,7 @@ class Target:
         """The model that training started from, if that is known."""
         if self.origin.adapter:
             return self.origin.base
-        saved = self.run.record["model"] if self.run else self.origin.trained_with().get("base")
+        saved = self.origin.trained_with().get("base")
         return Location(saved["name"], saved["revision"]) if saved else None
 
 
@@ -78,8 +88,7 @@ def find_target(options: TargetOptions) -> Target:
     if trained and (void := [flag(name) for name in SETTLED if name in given]):
         raise InputError(f"{void[0]} cannot change the format that {options.target} was trained in", "leave it out")
 
-    identity = run.record["identity"] if run else {}
-    inherited = trained.get("settings") or {name: identity[flag(name)] for name in INHERITED if flag(name) in identity}
+    inherited = trained.get("settings", {})
     settings = replace(settings, **{name: inherited[name] for name in inherited.keys() & INHERITED - given.keys()})
     location = origin.having("tokenizer_config.json")
     if settings.tokenizer:

@@ -10,7 +10,7 @@ from transformers.training_args import OptimizerNames
 
 from finetune.data.plan import Plan
 from finetune.errors import InputError, first_line, suggestion
-from finetune.settings import Settings, flag
+from finetune.settings import Settings
 
 # By the start of a field's name: what to do instead.
 OWNED = {
@@ -29,7 +29,8 @@ OWNED = {
     ("save_st",): "use --eval-steps or --save-minutes",
     ("ddp_find_unused", "ddp_static", "ddp_backend", "local_rank"): "leave it out: finetune joins the processes itself",
     ("resume_from_checkpoint",): "leave it out: the same command resumes a run",
-    ("save_", "enable_jit", "restore_callback", "load_best", "metric_for_best", "greater_is"): (
+    ("metric_for_best", "greater_is"): "use --best-by",
+    ("save_", "enable_jit", "restore_callback", "load_best"): (
         "leave it out: the best and the newest checkpoint are kept, and final/ is the best"
     ),
     ("logging_", "log_level", "disable_tqdm", "include_num"): "leave it out: every step is logged",
@@ -65,9 +66,6 @@ class Arguments(TrainingArguments):
 
 
 def check_arguments(settings: Settings) -> None:
-    for name in ("early_stopping", "save_minutes"):
-        if (number := getattr(settings, name)) is not None and not (isinstance(number, int | float) and number > 0):
-            raise InputError(f"{flag(name)} cannot be {number!r}", f"give {flag(name)} a number above 0")
     known = [each.name for each in fields(TrainingArguments)]
     for name in settings.set:
         owned = (

@@ -16,10 +16,16 @@ from finetune.training.job import TrainingJob
 from finetune.training.session import Session
 
 
+def merit(job: TrainingJob, entry: dict[str, Any]) -> float:
+    """What counts before the eval loss, in the choice of the best."""
+    return entry.get("eval_accuracy", 0.0) if job.settings.best_by == "metric" else 0.0
+
+
 def has_ended(job: TrainingJob, state: TrainerState) -> bool:
     """It follows from the log alone, so a resumed run stops early just where an unbroken one does."""
-    losses = [each["eval_loss"] for each in state.log_history if "eval_loss" in each and each["step"]]
-    since_best = len(losses) - 1 - losses.index(min(losses)) if losses else 0
+    evaluations = [each for each in state.log_history if "eval_loss" in each and each["step"]]
+    standings = [(-merit(job, each), each["eval_loss"]) for each in evaluations]
+    since_best = len(standings) - 1 - standings.index(min(standings)) if standings else 0
     return state.global_step >= job.plan.steps or since_best >= (job.settings.early_stopping or math.inf)
 
 
@@ -66,7 +72,12 @@ class Keeper(TrainerCallback):
         if not witness.isfinite().all():
             raise guard.failure(session, step, "the update has broken the weights")
         checkpoint = checkpoints.Checkpoint(
-            step, history[-1].get("eval_loss"), witness.tolist(), {}, suspect=guard.looks_wrong(history)
+            step,
+            history[-1].get("eval_loss"),
+            witness.tolist(),
+            {},
+            guard.looks_wrong(history),
+            merit(session.job, history[-1]),
         )
         checkpoints.save_companions(session.job, session.model, checkpoint.path(session.folder))
         checkpoints.seal(session.folder, checkpoint)
@@ -78,6 +89,7 @@ class Monitor(TrainerCallback):
 
     def __init__(self, session: Session, update: Callable[..., None]) -> None:
         job = session.job
+        self.session = session
         self.tokens = step_totals(job.data.train, job.plan, job.data.train.lengths)
         self.memory = PeakMemory(session.device)
         self.update = update
@@ -89,6 +101,7 @@ class Monitor(TrainerCallback):
     on_evaluate = on_save = restart_clock
 
     def on_train_begin(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self.session.history = state.log_history
         self.restart_clock()
         self.began = self.mark - max((each.get("elapsed", 0.0) for each in state.log_history), default=0.0)
 
@@ -101,7 +114,8 @@ class Monitor(TrainerCallback):
         step, now = state.global_step, time.perf_counter()
         place = f"step {step:>{len(str(state.max_steps))}}/{state.max_steps}"
         if "eval_loss" in logs:
-            terminal.say(f"{place}  eval loss {logs['eval_loss']:.4f}")
+            accuracy = f"  accuracy {logs['eval_accuracy']:.1%}" if "eval_accuracy" in logs else ""
+            terminal.say(f"{place}  eval loss {logs['eval_loss']:.4f}{accuracy}")
             for key in ("eval_samples_per_second", "eval_steps_per_second", "eval_model_preparation_time"):
                 logs.pop(key, None)  # the Trainer's "samples" are micro-batches
         elif "loss" in logs:

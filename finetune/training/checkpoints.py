@@ -14,7 +14,7 @@ from finetune import terminal
 from finetune.data.tokenize import save_tokenizer
 from finetune.files import read_json, write_json
 from finetune.model.forward import Model
-from finetune.model.origin import TRAINED_WITH
+from finetune.model.saved import copy_processors, describe
 from finetune.training.job import TrainingJob
 
 SEAL = "complete.json"
@@ -38,6 +38,7 @@ class Checkpoint:
     witness: list[float]  # the losses of a few fixed tokens: weights that are loaded back must give them again
     files: dict[str, str]  # by name, the hash
     suspect: bool = False  # taken while the loss was far above where it began
+    merit: float = 0.0  # its accuracy, with --best-by metric; the eval loss then breaks ties
 
     def path(self, folder: Path) -> Path:
         return folder / f"checkpoint-{self.step}"
@@ -66,12 +67,10 @@ def flush_and_hash(path: Path) -> dict[str, str]:
 def save_companions(job: TrainingJob, model: Model, path: Path) -> None:
     """What weights need beside them to be used as they were trained."""
     save_tokenizer(job.tokenizer, job.data.format, path)
-    model.generation_config.save_pretrained(path)
-    write_json(path / TRAINED_WITH, {"format": asdict(job.data.format), "four_bit": job.method.four_bit})
-    if job.origin.config.get_text_config() is not job.origin.config:
-        for name in ("processor_config.json", "preprocessor_config.json"):
-            if found := job.origin.base.file(name):
-                shutil.copyfile(found, path / name)
+    if job.method.writes_text:
+        model.generation_config.save_pretrained(path)
+    describe(path, job.data.format, job.settings, job.origin.base, job.method.four_bit)
+    copy_processors(job.origin, path)
 
 
 def seal(folder: Path, checkpoint: Checkpoint) -> None:
@@ -101,7 +100,7 @@ def sealed(folder: Path) -> list[Checkpoint]:
 
 def best(checkpoints: list[Checkpoint]) -> Checkpoint | None:
     scored = [each for each in checkpoints if each.eval_loss is not None]
-    return min(scored, key=lambda each: each.eval_loss or 0.0, default=None)
+    return min(scored, key=lambda each: (-each.merit, each.eval_loss or 0.0), default=None)
 
 
 def last_good(checkpoints: list[Checkpoint]) -> Checkpoint | None:

@@ -12,7 +12,8 @@ from finetune.training import ranks
 
 
 @contextmanager
-def installed(forward: Forward) -> Iterator[None]:
+def installed(forward: Forward, evaluated: list[Tensor] | None = None) -> Iterator[None]:
+    """`evaluated` gets the losses of the targets of each validation micro-batch."""
     model = forward.model
     # DDP joins in a step's all-reduce only once the backward pass has reached a parameter.
     anchor = min((each for each in model.parameters() if each.requires_grad), key=Tensor.numel)
@@ -24,6 +25,8 @@ def installed(forward: Forward) -> Iterator[None]:
             nothing = anchor.flatten()[:0].float().sum() if ranks.count() > 1 else 0
             return {"loss": zero + nothing, "loss_sum": zero.detach().view(1)}
         total, losses = forward(batch)
+        if evaluated is not None and not torch.is_grad_enabled():
+            evaluated.append(losses)
         divisor = count if num_items_in_batch is None else num_items_in_batch
         return {"loss": total / divisor, "loss_sum": losses.sum().view(1)}
 

@@ -7,8 +7,11 @@ from typing import Any
 from finetune import terminal
 from finetune.data.collate import shared_share
 from finetune.data.plan import make_plan
-from finetune.data.prepare import prepare
+from finetune.data.prepare import prepare, prepare_input
+from finetune.data.prepared import PreparedInput
+from finetune.data.sources import find_source
 from finetune.data.tokenizer import load_tokenizer
+from finetune.errors import InputError
 from finetune.job import Job
 from finetune.model.load import skeleton
 from finetune.model.memory import Weights
@@ -36,6 +39,11 @@ class TrainingJob(Job):
     weights: Weights
     learning_rate: float
     shares_prefixes: bool  # it would pay; the probes say whether the model allows it
+    test: PreparedInput | None
+
+    def sources_of(self, step: int) -> list[str]:
+        parts = self.data.train.parts_of(self.plan.examples_of(step))
+        return list(dict.fromkeys(self.data.train.part(each).source for each in parts))
 
 
 def make_job(settings: Settings) -> TrainingJob:
@@ -43,7 +51,7 @@ def make_job(settings: Settings) -> TrainingJob:
     origin = find_model(settings)
     method = choose_method(settings, origin)
     model = skeleton(origin)
-    if method.adapter and not method.continues:
+    if method.adapter and method.writes_text and not method.continues:
         check_targets(model, method.adapter)
     weights = Weights.of(model)
 
@@ -54,6 +62,12 @@ def make_job(settings: Settings) -> TrainingJob:
         tokenizer = load_tokenizer(location.name, location.revision, settings)
     context = origin.context(method.virtual_tokens)
     data = prepare(settings, tokenizer, choose_max_length(settings.max_length, context), origin.stop_ids())
+
+    test = None
+    if settings.test is not None:
+        if find_source(settings.test, settings, "test").from_hub:
+            raise InputError("--test cannot tell which split of a Hub data set is meant", "save that split as a file")
+        test = prepare_input(settings.test, settings, tokenizer, data.format)
 
     plan = make_plan(settings, len(data.train))
     rate = settings.learning_rate or method.default_learning_rate
@@ -76,7 +90,19 @@ def make_job(settings: Settings) -> TrainingJob:
         )
     rates = learning_rates(settings, plan, rate)
     return TrainingJob(
-        settings, tokenizer, data, plan, rates, facts, context, origin, method, weights, rate, saving >= LEAST_SHARED
+        settings,
+        tokenizer,
+        data,
+        plan,
+        rates,
+        facts,
+        context,
+        origin,
+        method,
+        weights,
+        rate,
+        saving >= LEAST_SHARED,
+        test,
     )
 
 

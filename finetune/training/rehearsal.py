@@ -20,6 +20,9 @@ from finetune import terminal
 from finetune.data.encoded import Encoded, EncodedSet
 from finetune.errors import InputError, first_line
 from finetune.model import hardware, probes
+from finetune.results import answers
+from finetune.results.exam import Exam
+from finetune.results.scoring import require_known_tokens
 from finetune.training import ranks
 from finetune.training.batches import Survey, survey
 from finetune.training.checkpoints import flush_and_hash, save_companions, sealed
@@ -31,9 +34,10 @@ SECONDS_BETWEEN_LOOKS = 0.005
 # Over a run's many shapes glibc's heap fragments, and grows by about this much beyond the rehearsal's peak.
 HEAP_GROWTH = 1.12
 # Micro-batches are timed until there are this many, or they have taken this share of the run's time.
-MOST_TIMED, TIMED_SHARE = 12, 0.03
+MOST_TIMED, TIMED_SHARE = 12, 0.08
 # Compiling takes about a minute. Runs shorter than this, in seconds, would not win that back.
 WORTH_COMPILING = {"cpu": 1800, "cuda": 900}
+STATE_SAMPLE_BYTES = 2**27
 CHECKPOINTS_AT_ONCE = 3  # the best, the newest, and the one being written
 
 
@@ -44,24 +48,30 @@ class Estimate:
     disk_bytes: int
 
 
-def rehearse(session: Session, steps_done: int) -> Estimate:
+def rehearse(session: Session, exam: Exam, steps_done: int) -> Estimate:
     """Sets the session's token budget, accumulation, activation checkpointing and compiling."""
     with ranks.together():
         job, stage = session.job, _Stage(session)
+        if job.test:
+            require_known_tokens(session.model, [job.test.examples])
     with session.forward.active():
         whole = stage.fit()
         step_seconds = stage.time_steps(whole, steps_done)
         eval_seconds = stage.time_evaluation()
+    eval_seconds += stage.time_answers(exam, eval_seconds)
     peak = stage.peak.read() * stage.growth + stage.buckets
     step_seconds = stage.settle_compiling(whole, steps_done, step_seconds)
-    state_bytes = sum(each.nbytes for state in stage.optimizer.state.values() for each in _tensors(state))
+    state = [each for one in stage.optimizer.state.values() for each in _tensors(one)]
+    state_bytes = sum(each.nbytes for each in state)
+    state = state[:: 1 + state_bytes // STATE_SAMPLE_BYTES]
     stage.close()
 
     saves = sum(step > steps_done for step in job.plan.eval_steps())
     by_the_clock = int(step_seconds / (60 * job.settings.save_minutes))
     at_once = min(saves + by_the_clock, CHECKPOINTS_AT_ONCE - len(sealed(session.folder)))
-    save_seconds, disk = ranks.on_main(_rehearse_saving, session, state_bytes, max(at_once, min(saves, 1)))
-    evaluations = saves + (not steps_done)
+    save_seconds, disk = ranks.on_main(_rehearse_saving, session, state, state_bytes, max(at_once, min(saves, 1)))
+    tested = ranks.count() * job.test.examples.lengths.sum() / job.data.valid.lengths.sum() if job.test else 0
+    evaluations = saves + (not steps_done) + float(tested)
     return Estimate(step_seconds + evaluations * eval_seconds + (saves + by_the_clock) * save_seconds, int(peak), disk)
 
 
@@ -231,6 +241,18 @@ class _Stage:
         positions = sum(layout.size(data, group).positions for group in groups)
         return self._scaled(self.session.forward.losses, data, groups[(len(groups) - 1) // 2 :], positions)
 
+    def time_answers(self, exam: Exam, eval_seconds: float) -> float:
+        """Of answers that run to their limit. Prompts cost what validation tokens do; a few new tokens are timed."""
+        prompts, budget = [each.prompt for each in exam.questions][:: ranks.count()], self.session.max_batch_tokens
+        if not (batches := list(answers.batches(self.model, prompts, exam.limits, budget))):
+            return 0.0
+        tokens = 1 + exam.limits.max_new_tokens // 32
+        ends = [prompts[each][-1:] for each in batches[(len(batches) - 1) // 2]]
+        limits = replace(exam.limits, max_new_tokens=tokens)
+        per_token = self._timed(answers.answer_all, self.session.forward, ends, limits, budget) / tokens
+        reading = eval_seconds * ranks.count() * sum(map(len, prompts)) / int(self.data.valid.lengths.sum())
+        return reading + per_token * sum(exam.limits.room_after(prompts[each[0]]) for each in batches)
+
     def settle_compiling(self, whole: Survey, steps_done: int, seconds: float) -> float:
         """Compile if that is asked for or would pay, and if it proves right. Gives the seconds of the steps."""
         session, eager, faster = self.session, self.session.forward, seconds
@@ -260,8 +282,10 @@ class _Stage:
         return seconds if reason else faster
 
 
-def _rehearse_saving(session: Session, state_bytes: int, checkpoints: int) -> tuple[float, int]:
-    """The seconds of one save, and the most disk that the run will take."""
+def _rehearse_saving(
+    session: Session, sample: list[torch.Tensor], state_bytes: int, checkpoints: int
+) -> tuple[float, int]:
+    """The seconds of one save, and the most disk that the run will take. `sample` is of the optimizer's state."""
 
     def require(needed: int) -> None:
         if needed > (free := shutil.disk_usage(session.folder).free):
@@ -278,11 +302,13 @@ def _rehearse_saving(session: Session, state_bytes: int, checkpoints: int) -> tu
             session.model.save_pretrained(name)
         except ValueError as error:
             raise InputError(f"this model cannot be saved: {first_line(error)}", "mend its config files") from None
-        saved = time.perf_counter()
         save_companions(session.job, session.model, Path(name))
-        written = time.perf_counter()
-        model_bytes = sum(each.stat().st_size for each in Path(name).rglob("*"))
         flush_and_hash(Path(name))
-        per_byte = (time.perf_counter() - written + saved - start) / model_bytes
+        model_bytes = sum(each.stat().st_size for each in Path(name).rglob("*"))
+        saved = time.perf_counter()
+        (state := Path(name, "state")).mkdir()
+        torch.save(sample, state / "optimizer.pt")
+        flush_and_hash(state)
+        per_byte = (time.perf_counter() - saved) / max(1, sum(each.nbytes for each in sample))
     require(disk := checkpoints * (model_bytes + state_bytes))
-    return written - saved + per_byte * (model_bytes + state_bytes), disk
+    return saved - start + per_byte * state_bytes, disk

@@ -1,7 +1,8 @@
 """A job with its model loaded, and the choices that were made for this hardware."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Session:
     compile: bool | None = None  # None leaves it to the rehearsal
     accumulation: int = 1
     activation_checkpointing: bool = False
+    history: list[dict[str, Any]] = field(default_factory=list)  # the Trainer's log, as it grows
 
     @property
     def model(self) -> Model:
@@ -95,14 +97,14 @@ class Session:
             data_collator=Collator(self.layout),
             train_dataset=TrainBatches(job.data.train, job.plan, self.layout, self.accumulation),
             eval_dataset=EvalBatches(job.data.valid, self.layout),
-            compute_metrics=_mean_over_tokens,
+            compute_metrics=partial(_mean_over_tokens, job.method.writes_text),
             callbacks=list(callbacks),
         )
         trainer.remove_callback(PrinterCallback)
         return trainer
 
 
-def _mean_over_tokens(sums_and_counts: EvalPrediction) -> dict[str, float]:
+def _mean_over_tokens(is_cross_entropy: bool, sums_and_counts: EvalPrediction) -> dict[str, float]:
     """In place of the Trainer's mean of batch means, which moves with the batching."""
     loss = sums_and_counts.predictions.sum(dtype=np.float64) / sums_and_counts.label_ids.sum()
-    return {"loss": float(loss), "perplexity": float(np.exp(min(loss, 700)))}
+    return {"loss": float(loss)} | ({"perplexity": float(np.exp(min(loss, 700)))} if is_cross_entropy else {})

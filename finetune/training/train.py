@@ -1,5 +1,6 @@
 """Load the model, prove its shortcuts, and run the Trainer."""
 
+import shutil
 import threading
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from torch.utils.tensorboard import SummaryWriter
 from transformers import TrainerState
 from transformers.integrations import TensorBoardCallback
 
-from finetune import terminal
+from finetune import allocator, terminal
 from finetune.data.encoded import Encoded
 from finetune.errors import Failure, Interrupted, OutOfMemory
 from finetune.files import read_json, write_json
@@ -21,13 +22,15 @@ from finetune.model.load import count_parameters
 from finetune.model.origin import Location
 from finetune.model.probes import Probed, probe, probe_sequences
 from finetune.model.targets import require_gradients
-from finetune.results.record import Run
+from finetune.results.exam import Exam
+from finetune.results.record import VALIDATION, Run
 from finetune.training import checkpoints, ranks, signals
 from finetune.training.arguments import default_optimizer
 from finetune.training.batches import survey
 from finetune.training.build import build_model
 from finetune.training.callbacks import AdaLoraBudget, Keeper, Monitor, Schedule, has_ended
 from finetune.training.checkpoints import Checkpoint
+from finetune.training.examiner import Examiner
 from finetune.training.guard import Guard
 from finetune.training.install import installed
 from finetune.training.job import TrainingJob, first_budget
@@ -72,7 +75,8 @@ def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkp
 def _load_and_probe(
     job: TrainingJob, run: Run, device: torch.device, precision: str, start: Checkpoint | None
 ) -> tuple[Probed, list[Encoded]]:
-    hardware.keep_freed_memory()
+    if device.type == "cpu":
+        allocator.keep_freed_memory()
     model = build_model(job, device, precision, Location(str(start.path(run.folder))) if start else None)
     sequences = probe_sequences(
         [*map(job.data.train.part, range(min(3, len(job.data.train))))], job.data.format.max_length
@@ -88,7 +92,7 @@ def _lighter(run: Run) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def train(session: Session, start: Checkpoint | None) -> TrainerState:
+def train(session: Session, exam: Exam, start: Checkpoint | None) -> TrainerState:
     """Ends with a sealed checkpoint of the last step, or raises."""
     job, folder, state = session.job, session.folder, TrainerState()
     if start:
@@ -102,12 +106,14 @@ def train(session: Session, start: Checkpoint | None) -> TrainerState:
         stack.enter_context(_unsealed_removed(folder))
         update = stack.enter_context(terminal.progress("evaluating", job.plan.steps, done))
         schedule = Schedule(job, stack.enter_context(signals.deferred()))
-        callbacks = [Guard(session), Keeper(session), schedule, Monitor(session, update)]
+        writer = stack.enter_context(_tensorboard(folder / "tb", done)) if ranks.is_main() else None
+        examiner = Examiner(session, exam, writer)
+        callbacks = [Guard(session), examiner, Keeper(session), schedule, Monitor(session, update)]
         if job.method.name.endswith("adalora"):
             callbacks.insert(0, AdaLoraBudget(session))
-        if ranks.is_main():
-            callbacks.append(TensorBoardCallback(stack.enter_context(_tensorboard(folder / "tb", done))))
-        stack.enter_context(installed(session.forward))
+        if writer:
+            callbacks.append(TensorBoardCallback(writer))
+        stack.enter_context(installed(session.forward, examiner.seen))
         trainer = session.trainer(callbacks, eval_on_start=not start)
         try:
             trainer.train(resume_from_checkpoint=str(start.path(folder)) if start else None)
@@ -123,6 +129,9 @@ def train(session: Session, start: Checkpoint | None) -> TrainerState:
 def _clear_the_way(session: Session, start: Checkpoint | None) -> None:
     (session.folder / LIGHTER).unlink(missing_ok=True)  # run.json has its choices by now
     checkpoints.prune(session.folder)  # a kill may have come just after a seal
+    copy = session.folder / f".{VALIDATION}.partial"
+    shutil.copyfile(session.job.data.cache / "valid.arrow", copy)
+    copy.replace(session.folder / VALIDATION)
     if start and session.forward.precision != "fp16":
         # From other hardware. The Trainer would load it into a loss scaler that this run does not have.
         checkpoints.forget(session.folder, start, "scaler.pt")
