@@ -35,6 +35,10 @@ def command(options: Callable[P, Options]) -> Callable[[Callable[[Options], Resu
             for name in kwargs.keys() - known:
                 raise InputError(f"no setting is called {name}", suggestion(name, known) or "leave it out")
             checked = validated(options(*args, **kwargs))
+            if (device := getattr(checked, "device", None) or "").startswith("cuda:"):
+                from finetune.model.hardware import show_only_gpu
+
+                show_only_gpu(device)  # before the other libraries are imported
             with quiet_libraries():
                 return function(checked)
 

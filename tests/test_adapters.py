@@ -1,19 +1,22 @@
 """LoRA, QLoRA and other PEFT methods, through whole runs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from test_run import plain_eval_loss
 from transformers import AutoTokenizer
 
 import finetune
 from finetune import InputError
-from finetune.model import adapters
+from finetune.model import adapters, probes
+from finetune.model.load import load_base
+from finetune.model.lora import fused_lora
 from finetune.model.origin import find_model
 from finetune.model.saved import open_model
 from finetune.settings import Settings
@@ -109,7 +112,9 @@ def test_the_towers_of_a_multimodal_model_get_no_adapter(targets):
     assert all("language_model" in key for key in keys)
 
 
-@pytest.mark.parametrize(("name", "layer"), [("mixtral", "experts"), ("gpt2", "c_fc"), ("lfm2", "in_proj")])
+@pytest.mark.parametrize(
+    ("name", "layer"), [("mixtral", "experts"), ("llama4", "experts"), ("gpt2", "c_fc"), ("lfm2", "in_proj")]
+)
 def test_lora_reaches_the_layers_of_other_architectures(name, layer):
     run = finetune.run(**tiny.job(name, method="lora"))
     trained = [value for key, value in saved(run).items() if layer in key and "lora_B" in key]
@@ -132,6 +137,87 @@ def test_adapter_settings_that_would_be_ignored_are_refused_without_weights(sett
     Path("adapter.json").write_text(json.dumps(LORA | {"lora_alfa": 8}))
     with pytest.raises(InputError, match=message):
         finetune.preview(**tiny.job(**settings))
+
+
+def test_all_linear_may_be_typed_as_a_target():
+    assert len(saved(finetune.run(**tiny.job(method="lora", lora_targets=["all-linear"], max_steps=1)))) == 2 * 2 * 7
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lora_dropout": 0.1}, "fused experts.*\n.*targets q_proj k_proj v_proj o_proj$"),
+        ({"lora_targets": ["down_proj"]}, "the experts are not layers.*experts.down_proj"),
+    ],
+)
+def test_what_fused_experts_cannot_take_is_refused_with_a_way_out(settings, message):
+    with pytest.raises(InputError, match=message):
+        finetune.run(**tiny.job("mixtral", method="lora", **settings))
+
+
+@pytest.mark.parametrize(("name", "other"), [("prefix", "gpt2"), ("adalora", "phi")])
+def test_a_saved_adapters_config_serves_for_another_model(name, other):
+    config = json.loads((finetune.run(**tiny.job(**method(name))).final / "adapter_config.json").read_text())
+    Path("theirs.json").write_text(json.dumps(config | {"revision": "of-their-base"}))
+    run = finetune.run(**tiny.job(other, peft_config="theirs.json"))
+    assert json.loads((run.final / "adapter_config.json").read_text())["revision"] is None
+
+
+def stock_adapter(**changes):
+    get_peft_model(tiny.model(), LoraConfig(init_lora_weights=False)).save_pretrained("adapter")
+    path = Path("adapter/adapter_config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return "adapter"
+
+
+def test_an_adapter_with_its_bases_config_and_a_stale_revision_is_still_an_adapter():
+    shutil.copy(Path(tiny.folder(), "config.json"), stock_adapter(revision="main"))
+    origin = find_model(Settings(model="adapter"))
+    assert (origin.base.name, origin.base.revision, Path(origin.adapter.name).name) == (tiny.folder(), None, "adapter")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"), [({"peft_type": None}, "needs both"), ({"task_type": "SEQ_CLS"}, "for the task SEQ_CLS")]
+)
+def test_a_saved_adapter_that_cannot_be_continued_is_refused(changes, message):
+    with pytest.raises(InputError, match=message):
+        finetune.preview(**tiny.job(model=stock_adapter(**changes)))
+
+
+def test_targets_that_are_not_names_are_refused():
+    Path("adapter.json").write_text(json.dumps(LORA | {"target_modules": 5}))
+    with pytest.raises(InputError, match="target_modules cannot be 5"):
+        finetune.preview(**tiny.job(peft_config="adapter.json"))
+
+
+def test_a_4_bit_model_that_overflows_fp16_is_trained_in_fp32():
+    model = tiny.model()
+    for each in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
+        each.weight.data *= 1e3
+    model.save_pretrained("model")
+    model = load_base(find_model(Settings(model="model")), torch.device("cpu"), torch.float16, four_bit=True)
+    result = probes.probe(get_peft_model(model, LoraConfig()), "fp16", probes.probe_sequences(tiny.sequences([40]), 64))
+    assert result.forward.precision == "fp32"
+
+
+def lora_layer():
+    torch.manual_seed(0)
+    base = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False)).bfloat16()
+    return get_peft_model(base, LoraConfig(target_modules=["0"], init_lora_weights=False)).base_model.model[0]
+
+
+def test_the_fused_forward_keeps_a_young_adapters_output_in_bf16():
+    layer, x = lora_layer(), torch.randn(2048, 64).bfloat16()
+    layer.lora_B.default.weight.data *= 1e-3  # a small part of one rounding of the base's output
+    young = layer.lora_B.default(layer.lora_A.default(x.float()))
+    with torch.autocast("cpu", torch.bfloat16), fused_lora(layer):
+        change = (layer(x) - layer.base_layer(x)).float()
+    assert ((change * young).sum() / young.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+def test_the_fused_forward_takes_an_expert_that_got_no_tokens():
+    with fused_lora(layer := lora_layer()):
+        assert layer(torch.zeros(0, 64, dtype=torch.bfloat16)).shape == (0, 64)
 
 
 def test_an_adapter_on_a_layer_that_is_never_called_is_refused():

@@ -1,10 +1,13 @@
 """Flags, YAML and exit codes of `preview` and `run`."""
 
+import functools
 import json
+import os
 import platform
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -113,6 +116,23 @@ def test_bad_input_exits_2_with_the_cause_and_the_fix(words, said, capsys):
     assert not Path("ran").exists()
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "said"),
+    [
+        ("generation_config.json", "{", "is not a JSON object"),
+        ("adapter_config.json", "[]", "is not a JSON object"),
+        ("generation_config.json", {"max_new_tokens": -1}, "max_new_tokens"),
+        ("config.json", {"num_attention_heads": "four"}, "num_attention_heads"),
+        ("config.json", {"hidden_act": "unheard"}, "cannot be built.*unheard"),
+    ],
+)
+def test_a_broken_file_of_the_model_gets_a_message(file, content, said):
+    path = Path(shutil.copytree(tiny.folder(), "model"), file)
+    path.write_text(content if isinstance(content, str) else json.dumps(json.loads(path.read_text()) | content))
+    with pytest.raises(finetune.InputError, match=said):
+        finetune.preview(**tiny.job(model="model"))
+
+
 def test_a_model_that_the_hub_does_not_give_exits_2(monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert main(["run", "--model", "nobody/no-such-model"]) == 2
@@ -132,6 +152,34 @@ def test_a_gpu_that_torch_cannot_use_is_mentioned(monkeypatch, capsys):
     assert "NVIDIA driver, but the CPU is used: torch" in capsys.readouterr().err
     with pytest.raises(finetune.InputError, match="--device cuda cannot be used"):
         hardware.choose_device("cuda")
+
+
+@pytest.fixture
+def start_the_driver(monkeypatch):
+    """Of three GPUs. Like the real one, it reads the variable once, which torch does not count as initialising."""
+    visible = functools.cache(lambda: os.environ[hardware.VISIBLE].split(","))
+    monkeypatch.setenv(hardware.VISIBLE, "4,5,6")
+    monkeypatch.setattr(hardware, "_shown_gpu", None)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible.__wrapped__()))
+    monkeypatch.setattr(torch._C, "_cuda_getDeviceCount", lambda: len(visible()), raising=False)
+    return visible
+
+
+def test_a_numbered_gpu_is_chosen_before_any_library_can_start_the_driver(start_the_driver, monkeypatch):
+    monkeypatch.setattr("finetune.commands.quiet_libraries", lambda: nullcontext(start_the_driver()))
+    monkeypatch.setattr("finetune.pipeline.run", lambda _: start_the_driver())
+    assert finetune.run(device="cuda:1") == finetune.run(device="cuda:1") == ["5"]
+    with pytest.raises(finetune.InputError, match="too late"):
+        finetune.run(device="cuda:0")
+
+
+def test_a_numbered_gpu_is_refused_once_the_driver_has_started(start_the_driver):
+    start_the_driver()
+    with pytest.raises(finetune.InputError, match="too late"):
+        hardware.choose_device("cuda:1")
+    assert os.environ[hardware.VISIBLE] == "4,5,6"
 
 
 def test_the_settings_page_is_current():

@@ -1,11 +1,13 @@
 """The fast path against the model's own loss and gradient on single examples."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
 
+import finetune
 from finetune import InputError
 from finetune.model import attention, loss, probes
 from finetune.model.forward import Forward
@@ -112,6 +114,33 @@ def test_attention_that_is_slightly_wrong_is_caught(monkeypatch):
     assert "differ from the plain path" in result.declined["flat_rows"]
     assert result.forward.kernel is None
     assert result.forward.objective is not None
+
+
+def test_a_mask_of_the_models_own_is_never_ignored():
+    def with_a_mask(_, args, kwargs):  # causal here, as a sparse mask is in short sequences
+        width = kwargs["hidden_states"].shape[1]
+        return args, kwargs | {"attention_mask": torch.ones(1, 1, width, width, dtype=torch.bool).tril()}
+
+    model = tiny.model()
+    model.model.layers[0].self_attn.register_forward_pre_hook(with_a_mask, with_kwargs=True)
+    assert "mask of its own" in probed(model).declined["flat_rows"]
+
+
+def test_attention_that_changes_far_into_a_row_is_not_packed():
+    model = tiny.model("llama4")
+    model.config.attention_chunk_size, model.config.layer_types = None, ["full_attention"] * 2
+    assert "place in the row" in probed(model).declined["flat_rows"]
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_a_short_example_keeps_its_rotary_frequencies_beside_a_long_one(plain):
+    tiny.data(train=4)
+    Path("valid.txt").write_text("Send 3 mugs\nSend 4 cups to Oslo\n" + "Send 5 mugs. " * 12 + "\n")
+    together, apart = (
+        finetune.run(**tiny.job("longrope", max_steps=1, plain=plain, max_batch_tokens=each, output_dir=str(each)))
+        for each in (999, 1)
+    )
+    assert together.metrics["base_eval_loss"] == pytest.approx(apart.metrics["base_eval_loss"], rel=1e-6)
 
 
 def test_a_head_with_a_loss_of_its_own_keeps_it():

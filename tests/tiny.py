@@ -58,6 +58,15 @@ CONFIGS = {
         _TEXT | {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.5},
     ),
     "gpt_oss": ("gpt_oss", _WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "llama4": ("llama4_text", _TEXT | {"head_dim": 16, "intermediate_size_mlp": 128, "num_local_experts": 4}),
+    "longrope": (
+        "phi3",
+        _TEXT
+        | {
+            "original_max_position_embeddings": 40,
+            "rope_parameters": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [9.0] * 8},
+        },
+    ),
     "gemma3": (
         "gemma3",
         {

@@ -39,9 +39,13 @@ class Layout:
     flat: bool
     max_tokens: int
     share: bool = False  # common prefixes, in a flat row
+    boundary: int = 0  # parts longer than this are kept from those that are not
 
     def cut(self, data: EncodedSet, parts: np.ndarray) -> list[np.ndarray]:
         """Group these parts into micro-batches within the budget. A part over it gets one to itself."""
+        long = data.lengths[parts] > self.boundary
+        if long.any() and not long.all():
+            return [*Layout.cut(self, data, parts[long]), *Layout.cut(self, data, parts[~long])]
         lengths = data.lengths[parts].tolist()
         groups = self._by_prefix([data.ids(each) for each in parts]) if self.share else self._by_length(lengths)
         return [parts[sorted(group)] for group in groups]

@@ -15,6 +15,8 @@ from finetune.model.origin import Location
 from finetune.model.targets import with_targets
 
 NAME = "default"
+# A saved adapter_config.json has these from the model that it was made for. PEFT works them out anew.
+OF_ITS_BASE = ("auto_mapping", "token_dim", "num_layers", "num_attention_heads", "num_transformer_submodules")
 
 
 def _name_of(model: Model, module: nn.Module) -> str:
@@ -29,14 +31,16 @@ def add_adapter(model: Model, adapter: dict[str, Any], base: Location, steps: in
     """`token_rows` are trained too, in the embedding and the head."""
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[adapter["peft_type"]]
     supported = {each.name for each in fields(config_class)}
-    adapter = with_targets(model, adapter, supported)
+    if adapter.get("base_model_name_or_path"):
+        adapter = {key: value for key, value in adapter.items() if key not in OF_ITS_BASE}
+    adapter = with_targets(model, adapter, supported) | {"revision": base.revision}
     adapter |= {"task_type": "CAUSAL_LM", "inference_mode": False, "base_model_name_or_path": base.name}
     if "total_step" in supported:
-        adapter["total_step"] = steps
+        adapter |= {"total_step": steps, "rank_pattern": None}  # AdaLoRA saves the ranks that it has pruned to
     if token_rows:
         adapter |= _train_rows(model, adapter, token_rows)
     try:
-        model = get_peft_model(model, config_class(**adapter), revision=base.revision)
+        model = get_peft_model(model, config_class(**adapter))
     except (ValueError, TypeError, NotImplementedError) as error:
         raise InputError(
             f"PEFT cannot put this adapter on this model: {first_line(error)}",

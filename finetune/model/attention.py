@@ -85,6 +85,9 @@ def segment_attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, dim) and gives (1, tokens, heads, dim), as Transformers' own functions do."""
+    if attention_mask is not None and attention_mask.numel():
+        # It may be causal in a probe's short sequences, and sparse in long ones.
+        raise NotImplementedError("the model makes an attention mask of its own")
     device, dtype = query.device.type, working_dtype(value)
     q_THD, k_THD, v_THD = (each.squeeze(0).transpose(0, 1).to(dtype) for each in (query, key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

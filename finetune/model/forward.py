@@ -56,7 +56,10 @@ class Forward:
         return total + len(targets) * self._balancing_loss(outputs), losses
 
     def layout(self, max_tokens: int = 0) -> Layout:
-        return Layout(flat=self.kernel is not None, max_tokens=max_tokens, share=self.share)
+        # LongRoPE gives a whole batch other frequencies once one of its sequences is beyond the original context.
+        rope = getattr(self.model.config.get_text_config(), "rope_parameters", None) or {}
+        boundary = rope.get("original_max_position_embeddings", 0) if rope.get("rope_type") == "longrope" else 0
+        return Layout(self.kernel is not None, max_tokens, self.share, boundary)
 
     def losses(self, parts: Sequence[Encoded]) -> Tensor:
         """Each target's loss in one micro-batch, without dropout or gradients."""

@@ -1,7 +1,6 @@
 """The device, the precision that suits it, and its memory."""
 
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -13,11 +12,14 @@ from finetune.errors import InputError
 from finetune.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+
+_shown_gpu: int | None = None
 
 
 def choose_device(name: str | None) -> torch.device:
-    if name and (chosen := re.fullmatch(r"cuda:(\d+)", name)):
-        _show_only_gpu(int(chosen[1]))
+    if name and name.startswith("cuda:"):
+        show_only_gpu(name)
         name = "cuda"
     problems = {"cuda": _cuda_problem, "mps": _mps_problem, "cpu": lambda: None}
     if name and name != "auto":
@@ -34,17 +36,30 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(found)
 
 
-def _show_only_gpu(index: int) -> None:
-    """The Trainer always takes the first visible GPU."""
-    if index and torch.cuda.is_initialized():
-        raise InputError(
-            f"--device cuda:{index} comes too late: this process already uses CUDA",
-            f"set CUDA_VISIBLE_DEVICES={index} before starting Python",
-        )
-    if not torch.cuda.is_initialized():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
-        os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
+def show_only_gpu(name: str) -> None:
+    """The Trainer always takes the first visible GPU.
+
+    The driver reads the variable once, at the first `torch.cuda.is_available()`, and importing a library can call that.
+    """
+    global _shown_gpu
+    index, visible = int(name.removeprefix("cuda:")), os.environ.get(VISIBLE)
+    if index == _shown_gpu:
+        return
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise InputError(f"--device {name} would put every process on one GPU", "use --device cuda")
+    late = InputError(
+        f"--device {name} comes too late: this process has already chosen its GPUs",
+        f"start Python again with {VISIBLE}={index}, and leave --device out",
+    )
+    if _shown_gpu is not None or index and torch.cuda.is_initialized():
+        raise late
+    os.environ[VISIBLE] = str(index) if visible is None else "".join(visible.split(",")[index : index + 1])
+    # `device_count` reads the variable anew, while the driver's own count is of the GPUs that are really used.
+    if index and torch.backends.cuda.is_built() and torch._C._cuda_getDeviceCount() > min(1, torch.cuda.device_count()):
+        del os.environ[VISIBLE]
+        os.environ.update({} if visible is None else {VISIBLE: visible})
+        raise late
+    _shown_gpu = index
 
 
 def _cuda_problem() -> str | None:

@@ -15,7 +15,7 @@ from transformers import (
 
 from finetune.errors import InputError, first_line
 from finetune.model.forward import Model
-from finetune.model.origin import Origin, not_causal
+from finetune.model.origin import Origin, not_causal, untrusted
 
 
 def _auto_class(origin: Origin) -> Any:
@@ -37,8 +37,17 @@ def _options(origin: Origin) -> dict[str, Any]:
 
 def skeleton(origin: Origin) -> Model:
     """The model's modules and shapes, with no weights."""
-    with torch.device("meta"):
-        return _auto_class(origin).from_config(**_options(origin))
+    auto = _auto_class(origin)
+    try:
+        with torch.device("meta"):
+            return auto.from_config(**_options(origin))
+    except Exception as error:  # each architecture has its own kinds
+        if "trust_remote_code" in str(error):
+            raise untrusted(origin.base) from None
+        raise InputError(
+            f"{origin.base.name} cannot be built from its config: {type(error).__name__}: {first_line(error)}",
+            "check its config.json, and install any package that the model needs",
+        ) from None
 
 
 def load_base(origin: Origin, device: torch.device, dtype: torch.dtype, four_bit: bool = False) -> Model:
@@ -71,6 +80,14 @@ def load_base(origin: Origin, device: torch.device, dtype: torch.dtype, four_bit
     model.generation_config = origin.generation_config()
     freeze_towers(model)
     return model
+
+
+def in_fp32(model: Model) -> Model:
+    """A 4-bit layer has a precision of its own for its products."""
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            module.compute_dtype = torch.float32
+    return torch.nn.Module.float(model)  # Transformers' own method refuses a quantised model
 
 
 def is_quantised(origin: Origin) -> bool:

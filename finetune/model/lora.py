@@ -43,7 +43,7 @@ def _forward(layer: Any, x: Tensor) -> Tensor:
         output = F.linear(low, up, base.bias).addmm_(rows, base.weight.to(dtype).T)
     else:
         output = torch.addmm(base(rows), low, up.T)
-    return output.view(*x.shape[:-1], -1)
+    return output.view(*x.shape[:-1], len(up))
 
 
 @contextmanager

@@ -7,7 +7,12 @@ from typing import Any
 
 import xxhash
 from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    StrictDataclassError,
+)
 from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from finetune.errors import InputError, first_line
@@ -70,11 +75,16 @@ class Origin:
 
     def trained_with(self) -> dict[str, Any]:
         path = Path(self.given.name, TRAINED_WITH)
-        return read_json(path) if path.is_file() else {}
+        return _read_object(path) if path.is_file() else {}
 
     def generation_config(self) -> GenerationConfig:
         path = self.having("generation_config.json").file("generation_config.json")
-        return GenerationConfig.from_dict(read_json(path)) if path else GenerationConfig.from_model_config(self.config)
+        if not path:
+            return GenerationConfig.from_model_config(self.config)
+        try:
+            return GenerationConfig.from_dict(_read_object(path))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} cannot be used: {first_line(error)}", "mend that setting") from None
 
     def stop_ids(self) -> list[int]:
         ids = self.generation_config().eos_token_id
@@ -101,14 +111,14 @@ def choose_max_length(wanted: int | None, context: int | None) -> int:
 def find_model(settings: Settings) -> Origin:
     given = _locate(str(settings.model), settings.revision)
     base, adapter = given, None
-    if not given.file("config.json") and (path := given.file(ADAPTER_CONFIG)):
-        saved, adapter = read_json(path), given
-        base = _locate(saved.get("base_model_name_or_path") or "", saved.get("revision"), f"the base of {given.name}")
+    # Some tools save the base's config.json beside an adapter.
+    if path := given.file(ADAPTER_CONFIG):
+        base, adapter = _base_of(given, path), given
     try:
         config = AutoConfig.from_pretrained(
             base.name, revision=base.revision, trust_remote_code=settings.trust_remote_code
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, KeyError, StrictDataclassError) as error:
         if "trust_remote_code" in str(error):
             raise untrusted(base) from None
         raise InputError(
@@ -118,6 +128,25 @@ def find_model(settings: Settings) -> Origin:
     if config.is_encoder_decoder:
         raise not_causal(base, config)
     return Origin(base, adapter, config, settings.trust_remote_code)
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        return {**read_json(path)}
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object: {first_line(error)}", "mend it, or fetch it again") from None
+
+
+def _base_of(adapter: Location, path: Path) -> Location:
+    saved = _read_object(path)
+    name = saved.get("base_model_name_or_path")
+    if not name or not (saved.get("peft_type") or saved.get("objective")):
+        raise InputError(f'{path} needs both "peft_type" and "base_model_name_or_path"', "add the one that it lacks")
+    if (task := saved.get("task_type")) not in (None, "CAUSAL_LM"):
+        raise InputError(f"the adapter in {adapter.name} is for the task {task}", "give --model one for CAUSAL_LM")
+    # Whoever points an adapter at a local copy of its base leaves the revision in the file.
+    revision = None if Path(name).expanduser().is_dir() else saved.get("revision")
+    return _locate(name, revision, f"the base of {adapter.name}")
 
 
 def untrusted(location: Location) -> InputError:

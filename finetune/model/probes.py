@@ -22,6 +22,7 @@ from finetune.model.attention import Kernel
 from finetune.model.compile import blocks
 from finetune.model.forward import Forward, Model
 from finetune.model.hardware import DTYPES
+from finetune.model.load import in_fp32
 from finetune.model.lora import plain_lora_layers
 from finetune.model.loss import ChunkedLoss
 
@@ -178,7 +179,8 @@ def _kernels(model: Model) -> list[Kernel]:
     config = model.config.get_text_config()
     if not model.is_backend_compatible():
         raise Declined("this model's attention cannot be replaced")
-    if getattr(config, "attention_chunk_size", None):
+    # These begin to matter thousands of tokens into a row, where no probe reaches.
+    if any(getattr(config, each, None) for each in ("attention_chunk_size", "attn_temperature_tuning", "index_topk")):
         raise Declined("this model's attention depends on a token's place in the row")
     return ["varlen", "segments"] if model.device.type == "cuda" else ["segments"]
 
@@ -196,9 +198,9 @@ def attempt(action: Callable[[], None]) -> str | None:
 
 def _references(model: Model, precision: str, sequences: list[Encoded]) -> tuple[list[Reference], str | None]:
     """The working precision's reference comes last. Also why that is fp32, if mixed precision was wanted."""
-    in_fp32 = all(each.dtype not in (torch.float16, torch.bfloat16) for each in model.parameters())
+    is_fp32 = all(each.dtype not in (torch.float16, torch.bfloat16) for each in model.parameters())
     # fp32 is the sharper test: its rounding hides next to nothing.
-    references = [Reference(model, "fp32", sequences)] if in_fp32 else []
+    references = [Reference(model, "fp32", sequences)] if is_fp32 else []
     if precision == "fp32":
         return references, None
 
@@ -211,7 +213,7 @@ def _references(model: Model, precision: str, sequences: list[Encoded]) -> tuple
         references.append(mixed)
 
     reason = attempt(add_mixed)
-    return references or [Reference(model.float(), "fp32", sequences)], reason
+    return references or [Reference(in_fp32(model), "fp32", sequences)], reason
 
 
 def _check_the_model(reference: Reference) -> None:
@@ -237,7 +239,7 @@ class Probed:
         for key, changes in TURNED_OFF.items():
             forward = replace(forward, **changes) if declined.get(key) else forward
         if declined["mixed_precision"] and forward.precision != "fp32":
-            forward = replace(forward, model=forward.model.float(), precision="fp32")
+            forward = replace(forward, model=in_fp32(forward.model), precision="fp32")
         return replace(self, forward=forward, declined=declined)
 
 

@@ -1,5 +1,6 @@
 """Which layers an adapter goes on."""
 
+import json
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -31,13 +32,35 @@ def check_targets(model: Model, adapter: dict[str, Any]) -> None:
     ]
     for key, names in (("target_modules", modules), ("modules_to_save", modules), ("target_parameters", parameters)):
         targets = adapter.get(key)
-        for target in () if isinstance(targets, str | None) else targets:
+        if isinstance(targets, str | None) or _is_all_linear(targets):
+            continue
+        if not isinstance(targets, list | tuple) or not all(isinstance(each, str) for each in targets):
+            raise InputError(f"the adapter's {key} cannot be {targets!r}", 'give a list of names: ["q_proj", "v_proj"]')
+        for target in targets:
             if not any(name == target or name.endswith(f".{target}") for name in names):
                 layers = sorted({name.rpartition(".")[2] for name, each in modules.items() if hasattr(each, "weight")})
-                raise InputError(
-                    f"the adapter's target {target} matches no layer of the text decoder",
-                    suggestion(target, layers) or f"choose from {', '.join(layers)}",
-                )
+                fix = suggestion(target, layers) or f"choose from {', '.join(layers)}"
+                if experts := _fused_experts(modules):
+                    fix += (
+                        f"\n  the experts are not layers: the default targets reach them, as does "
+                        f'"target_parameters": {json.dumps(experts)} in --peft-config'
+                    )
+                raise InputError(f"the adapter's target {target} matches no layer of the text decoder", fix)
+
+
+def _is_all_linear(targets: Any) -> bool:
+    return targets in ("all-linear", ["all-linear"], ("all-linear",))
+
+
+def _fused_experts(modules: dict[str, nn.Module]) -> list[str]:
+    return sorted(
+        {
+            f"experts.{key}"
+            for name, module in modules.items()
+            for key, weight in module.named_parameters(recurse=False)
+            if name.endswith(".experts") and weight.ndim == 3
+        }
+    )
 
 
 def with_targets(model: Model, adapter: dict[str, Any], supported: set[str]) -> dict[str, Any]:
@@ -45,28 +68,36 @@ def with_targets(model: Model, adapter: dict[str, Any], supported: set[str]) -> 
     adapter = dict(adapter)
     if (outside := towers(model)) and "exclude_modules" in supported and not adapter.get("exclude_modules"):
         adapter["exclude_modules"] = rf"({'|'.join(map(re.escape, outside))})(\..*)?"
-    if adapter.get("target_modules") == "all-linear":
+    if _is_all_linear(adapter.get("target_modules")):
         modules = _text_modules(model)
         adapter["target_modules"] = _linear_layers(model, modules)
-        experts = {
-            f"experts.{key}"
-            for name, module in modules.items()
-            for key, weight in module.named_parameters(recurse=False)
-            if name.endswith(".experts") and weight.ndim == 3
-        }
+        experts = _fused_experts(modules)
         if experts and "target_parameters" in supported and not adapter.get("target_parameters"):
-            adapter["target_parameters"] = sorted(experts)
+            if adapter.get("lora_dropout") or adapter.get("use_dora"):
+                layers = dict.fromkeys(each.rpartition(".")[2] for each in adapter["target_modules"])
+                attention = [each for each in layers if each not in ("gate_proj", "up_proj", "down_proj")]
+                raise InputError(
+                    "PEFT has neither dropout nor DoRA for the fused experts of this model",
+                    f"do without that, or leave the experts frozen with the targets {' '.join(attention)}",
+                )
+            adapter["target_parameters"] = experts
     elif not isinstance(targets := adapter.get("target_modules"), str | None):
         adapter["target_modules"] = list(targets)
     return adapter
 
 
 def _linear_layers(model: Model, modules: dict[str, nn.Module]) -> list[str]:
-    """Those that the model calls. An adapter would do nothing on a layer whose weight is only read."""
+    """Those that the model calls for a tensor. An adapter would do nothing on a layer whose weight is only read,
+    and cannot add to what a router gives."""
     head = model.get_output_embeddings()
     linear = {each: name for name, each in modules.items() if isinstance(each, nn.Linear | Conv1D) and each is not head}
     called: set[str] = set()
-    hooks = [each.register_forward_pre_hook(lambda module, _: called.add(_family(linear[module]))) for each in linear]
+
+    def note(module: nn.Module, _: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor):
+            called.add(_family(linear[module]))
+
+    hooks = [each.register_forward_hook(note) for each in linear]
     with torch.no_grad():
         model(input_ids=torch.ones((1, 2), dtype=torch.long, device=model.device), use_cache=False)
     for hook in hooks:
