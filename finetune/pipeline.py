@@ -53,15 +53,15 @@ def _from_the_last_checkpoint(exam: Exam, findings: list[Finding], run: Run, dev
     from finetune.training.train import open_session, train
 
     job, start = exam.job, ranks.on_main(newest_intact, run.folder)
-    session = open_session(job, run, device, start)
-    estimate = rehearse(session, exam, start.step if start else 0)
+    session = open_session(job, exam, run, device, start)
+    estimate = rehearse(session, start.step if start else 0)
     run.update(choices=session.choices(), shortcuts=session.shortcuts(), estimate=vars(estimate))
     ranks.on_main(write_previews, run.folder, job, findings, session.layout)
     show_setup(run)
     if not job.settings.dry_run:
         run.start()
         with reporting_a_stop(session, run):
-            run.record = ranks.on_main(finish, session, exam, run, train(session, exam, start))
+            run.record = ranks.on_main(finish, session, run, train(session, start))
         show_ending(run)
     return run
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import finetune
 from finetune.data.store import open_set
 from finetune.errors import Failure, Interrupted
-from finetune.results.changes import least_improved, spikes
+from finetune.results.changes import least_improved, recurring, spikes
 from finetune.results.evaluation import BASE, Evaluation
 from finetune.training.guard import Guard
 
@@ -60,6 +60,11 @@ def test_a_falling_loss_has_no_spike_and_a_jump_is_one(steps, decay, data):
     losses, step = np.linspace(2, 1.5, steps), data.draw(st.integers(2, steps))
     losses[step - 1] = 4
     assert [each for each, _ in spikes(losses)] == [step]
+
+
+def test_a_line_is_pointed_at_only_if_it_is_in_more_spikes_than_the_rest():
+    assert recurring([["a", "b"], ["c", "a"], ["a", "b"]]) == {"a": 3}
+    assert recurring([["a", "b"]]) == recurring([list("abcd")] * 2) == recurring([]) == {}
 
 
 def test_the_users_text_stays_text_and_the_page_is_small_and_offline():

@@ -1,5 +1,6 @@
 """Where a run went less well: validation examples that it helped least, and steps whose loss stands out."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from finetune.previews.tokens import Piece, Speller
 SPIKE_DEVIATIONS, SPIKE_RISE = 5.0, 0.25
 NEIGHBOURS = 10  # on each side
 FEWEST_STEPS = 8
+MOST_RECURRING = 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,14 @@ def least_improved(data: EncodedSet, before: np.ndarray, after: np.ndarray, most
     chosen = np.argsort(-rises, kind="stable")[:most]
     changes = [Change(data.part(at), before[starts[at] : ends[at]], after[starts[at] : ends[at]]) for at in chosen]
     return changes, int((rises > 0).sum())
+
+
+def recurring(steps: list[list[str]]) -> dict[str, int]:
+    """The sources that more of these steps have than any other, if they are few enough to point at."""
+    counts = Counter(source for sources in steps for source in sources)
+    most = max(counts.values(), default=0)
+    found = {source: count for source, count in counts.items() if count == most > 1}
+    return found if len(found) <= MOST_RECURRING else {}
 
 
 def spikes(losses: np.ndarray) -> list[tuple[int, float]]:

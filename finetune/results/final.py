@@ -17,7 +17,6 @@ from finetune.model.probes import measure_head
 from finetune.model.saved import open_model
 from finetune.results import metrics, scoring
 from finetune.results.evaluate import example_lines
-from finetune.results.exam import Exam
 from finetune.results.record import Run
 from finetune.results.report import write_report
 from finetune.training import checkpoints
@@ -25,7 +24,7 @@ from finetune.training.build import saved_from
 from finetune.training.session import Session
 
 
-def finish(session: Session, exam: Exam, run: Run, state: TrainerState) -> dict[str, Any]:
+def finish(session: Session, run: Run, state: TrainerState) -> dict[str, Any]:
     """Returns the record. The session's model is given up, so that two copies are never in memory."""
     best = checkpoints.best_intact(run.folder)
     if not best:
@@ -47,8 +46,8 @@ def finish(session: Session, exam: Exam, run: Run, state: TrainerState) -> dict[
     write_json(run.folder / "trainer_state.json", asdict(state) | {"log_history": history})
     trained, evaluated = _results(history, best)
     trained["stopped_early"] = state.global_step < session.job.plan.steps
-    evaluated |= {"metric": session.job.settings.metric} if exam.metric else {}
-    evaluated |= _test(session, exam, forward)
+    evaluated |= {"metric": session.job.settings.metric} if session.exam.metric else {}
+    evaluated |= _test(session, forward)
     write_json(run.folder / "train_results.json", trained)
     write_json(run.folder / "eval_results.json", evaluated)
     ended = {"status": "finished", "metrics": evaluated | trained}
@@ -77,8 +76,8 @@ def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) ->
     return forward
 
 
-def _test(session: Session, exam: Exam, forward: Forward) -> dict[str, Any]:
-    job, budget, graded = session.job, session.max_batch_tokens, {}
+def _test(session: Session, forward: Forward) -> dict[str, Any]:
+    job, exam, budget, graded = session.job, session.exam, session.max_batch_tokens, {}
     if not job.test:
         return {}
     data = job.test.examples

@@ -14,7 +14,7 @@ from finetune.previews.charts import LineChart, line_chart
 from finetune.previews.page import MOST_BYTES
 from finetune.previews.render import render
 from finetune.previews.tokens import Speller
-from finetune.results.changes import least_improved, spikes
+from finetune.results.changes import least_improved, recurring, spikes
 from finetune.results.evaluation import Evaluation, before_and_after
 from finetune.results.record import REPORT, Run, ending
 from finetune.results.summary import has_improved, outcome, setup, took
@@ -49,6 +49,7 @@ def write_report(job: TrainingJob, run: Run, history: History) -> None:
         least_improved(job.data.valid, before.losses, after.losses, EXAMPLES) if before and after else ([], 0)
     )
     found = spikes(np.array([each["loss"] for each in steps if math.isfinite(each["loss"])]))
+    highest = [(steps[step - 1], usual, job.sources_of(step)) for step, usual in found[:SPIKES]]
     finished, speller = run.status == "finished", Speller(job.tokenizer)
     fixed = {
         "job": job,
@@ -61,7 +62,8 @@ def write_report(job: TrainingJob, run: Run, history: History) -> None:
         "charts": _charts(history),
         "worse": worse,
         "spike_count": len(found),
-        "spikes": [(steps[step - 1], usual, job.sources_of(step)) for step, usual in found[:SPIKES]],
+        "spikes": highest,
+        "suspects": recurring([sources for *_, sources in highest]),
     }
     for halvings in range(PIECES_OF_AN_EXAMPLE.bit_length()):
         most = PIECES_OF_AN_EXAMPLE >> halvings

@@ -12,7 +12,6 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from finetune import terminal
 from finetune.results.evaluation import Evaluation
-from finetune.results.exam import Exam
 from finetune.training import ranks
 from finetune.training.session import Session
 
@@ -20,8 +19,8 @@ from finetune.training.session import Session
 class Examiner(TrainerCallback):
     """Comes before the callbacks that show a log or seal a checkpoint. Greedy answers draw no random numbers."""
 
-    def __init__(self, session: Session, exam: Exam, writer: SummaryWriter | None) -> None:
-        self.session, self.exam, self.writer = session, exam, writer
+    def __init__(self, session: Session, writer: SummaryWriter | None) -> None:
+        self.session, self.exam, self.writer = session, session.exam, writer
         self.seen: list[Tensor] = []  # the losses of this process's validation micro-batches
         self.unsaved: Evaluation | None = None
 

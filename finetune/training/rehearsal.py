@@ -48,7 +48,7 @@ class Estimate:
     disk_bytes: int
 
 
-def rehearse(session: Session, exam: Exam, steps_done: int) -> Estimate:
+def rehearse(session: Session, steps_done: int) -> Estimate:
     """Sets the session's token budget, accumulation, activation checkpointing and compiling."""
     with ranks.together():
         job, stage = session.job, _Stage(session)
@@ -58,7 +58,7 @@ def rehearse(session: Session, exam: Exam, steps_done: int) -> Estimate:
         whole = stage.fit()
         step_seconds = stage.time_steps(whole, steps_done)
         eval_seconds = stage.time_evaluation()
-    eval_seconds += stage.time_answers(exam, eval_seconds)
+    eval_seconds += stage.time_answers(session.exam, eval_seconds)
     peak = stage.peak.read() * stage.growth + stage.buckets
     step_seconds = stage.settle_compiling(whole, steps_done, step_seconds)
     state = [each for one in stage.optimizer.state.values() for each in _tensors(one)]

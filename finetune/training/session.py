@@ -12,6 +12,7 @@ from transformers import EvalPrediction, PrinterCallback, Trainer, TrainerCallba
 
 from finetune.data.encoded import Encoded
 from finetune.model.forward import Forward, Model
+from finetune.results.exam import Exam
 from finetune.training import ranks
 from finetune.training.arguments import training_arguments
 from finetune.training.batches import Collator, Dealt, EvalBatches, TrainBatches
@@ -21,6 +22,7 @@ from finetune.training.job import TrainingJob
 @dataclass
 class Session:
     job: TrainingJob
+    exam: Exam
     folder: Path
     forward: Forward
     optim: str

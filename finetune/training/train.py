@@ -40,7 +40,7 @@ from finetune.training.session import Session
 LIGHTER = ".lighter.json"  # left by the process that ran out of memory, for the next start
 
 
-def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkpoint | None) -> Session:
+def open_session(job: TrainingJob, exam: Exam, run: Run, device: torch.device, start: Checkpoint | None) -> Session:
     """A resumed run keeps its optimizer, and on the same hardware its other choices too."""
     settings, name = job.settings, " and ".join(dict.fromkeys(ranks.gather(hardware.describe(device))))
     earlier = run.record["choices"] if start else {}
@@ -64,7 +64,7 @@ def open_session(job: TrainingJob, run: Run, device: torch.device, start: Checkp
     lighter = ranks.on_main(_lighter, run)
     budgeted = min(budget, lighter.get("budget", budget))
     compile = not before["compiled_blocks"] if before and settings.compile is None else settings.compile
-    session = Session(job, run.folder, probed.forward, optim, sequences, budgeted, probed.declined, compile)
+    session = Session(job, exam, run.folder, probed.forward, optim, sequences, budgeted, probed.declined, compile)
     # Another budget is another trade between memory and speed, for the rehearsal to settle.
     kept = earlier.get("activation_checkpointing") and budget == earlier["max_batch_tokens"]
     if kept or lighter.get("checkpointing"):
@@ -92,7 +92,7 @@ def _lighter(run: Run) -> dict[str, Any]:
     return read_json(path) if path.is_file() else {}
 
 
-def train(session: Session, exam: Exam, start: Checkpoint | None) -> TrainerState:
+def train(session: Session, start: Checkpoint | None) -> TrainerState:
     """Ends with a sealed checkpoint of the last step, or raises."""
     job, folder, state = session.job, session.folder, TrainerState()
     if start:
@@ -107,7 +107,7 @@ def train(session: Session, exam: Exam, start: Checkpoint | None) -> TrainerStat
         update = stack.enter_context(terminal.progress("evaluating", job.plan.steps, done))
         schedule = Schedule(job, stack.enter_context(signals.deferred()))
         writer = stack.enter_context(_tensorboard(folder / "tb", done)) if ranks.is_main() else None
-        examiner = Examiner(session, exam, writer)
+        examiner = Examiner(session, writer)
         callbacks = [Guard(session), examiner, Keeper(session), schedule, Monitor(session, update)]
         if job.method.name.endswith("adalora"):
             callbacks.insert(0, AdaLoraBudget(session))
