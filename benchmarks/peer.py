@@ -86,7 +86,7 @@ def generator():
         from finetune.training.job import BATCH_TOKENS
 
         device = torch.device("cuda" if CUDA else "cpu")
-        model = open_model(find_model(Settings(model=JOB["model"])), device, JOB["precision"])
+        model = open_model(find_model(Settings(model=JOB["model"])), device, JOB["precision"], compact=True)
         forward, limits = Forward(model, JOB["precision"]), Limits([UNUSED_TOKEN], NEW_TOKENS, None)
         return lambda prompts: answer_all(forward, prompts, limits, BATCH_TOKENS[device.type])
     dtype = torch.bfloat16 if JOB["precision"] == "bf16" else torch.float32

@@ -10,6 +10,7 @@ from finetune.data.format import Format
 from finetune.files import write_json
 from finetune.model import adapters, latent
 from finetune.model.forward import Model
+from finetune.model.hardware import DTYPES
 from finetune.model.load import load_base
 from finetune.model.method import saved_method
 from finetune.model.origin import TRAINED_WITH, Location, Origin
@@ -33,9 +34,11 @@ def copy_processors(origin: Origin, folder: Path) -> None:
                 shutil.copyfile(found, folder / name)
 
 
-def open_model(origin: Origin, device: torch.device, precision: str) -> Model:
+def open_model(origin: Origin, device: torch.device, precision: str, compact: bool = False) -> Model:
+    """As training holds it. With `compact`, weights that were saved in the working precision stay in it."""
     method = saved_method(origin)
-    model = load_base(origin, device, method.base_dtype(precision), method.four_bit)
+    as_saved = compact and origin.config.dtype == DTYPES[precision]
+    model = load_base(origin, device, DTYPES[precision] if as_saved else method.base_dtype(precision), method.four_bit)
     if method.adapter and not method.writes_text:
         return latent.add_head(model, method.adapter, origin.base, origin.adapter)
     return (adapters.load_adapter(model, origin.adapter, trainable=False) if origin.adapter else model).eval()

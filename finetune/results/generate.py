@@ -128,7 +128,7 @@ class _Talk:
                 self.loaded.clear()
                 gc.collect()
                 hardware.release_memory(device)
-            model = open_model(self.origins[name], device, precision)
+            model = open_model(self.origins[name], device, precision, compact=True)
             if not self.origins[name].trained_with():  # the template's tokens may be new to it
                 grow_vocabulary(model, len(self.target.tokenizer))
             self.loaded[name] = Forward(model, precision)
