@@ -36,7 +36,7 @@ def test_a_run_prints_nothing_of_the_libraries():
     assert (done.returncode, done.stderr) == (0, "")
     labels = {line.split()[0] for line in done.stdout.splitlines() if line[:1].strip()}
     ours = "model memory prefixes train valid lengths steps preview device trainable batches estimate"
-    ours += " step eval took next"
+    ours += " step prompt before after eval took report next"
     assert {"model", "estimate", "step", "next"} <= labels <= set(ours.split())
 
 

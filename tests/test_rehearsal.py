@@ -172,3 +172,11 @@ def test_a_long_run_carries_on_where_there_is_no_compiler(monkeypatch, capsys):
     monkeypatch.setattr(torch, "compile", missing)
     assert finetune.run(**tiny.job()).status == "finished"
     assert "no compiled blocks: it failed on this model (RuntimeError: No working C++" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("wanted", [1, 4_000, 40_000, 10**9])
+def test_the_state_that_times_a_save_is_never_just_the_step_counters(wanted, monkeypatch):
+    monkeypatch.setattr(rehearsal, "STATE_SAMPLE_BYTES", wanted)
+    state = [torch.zeros(size) for size in (1, 500, 500) * 30]
+    sampled = sum(each.nbytes for each in rehearsal._sample(state))
+    assert min(wanted, 120_120) <= sampled <= wanted + 2_000

@@ -56,9 +56,7 @@ def failure(session: Session, step: int, what: str, otherwise: str = "") -> Fail
     job, good = session.job, checkpoints.last_good(checkpoints.sealed(session.folder))
     lines = [f"at step {step} {what}"]
     if step:
-        parts = job.data.train.parts_of(job.plan.examples_of(step))
-        sources = dict.fromkeys(job.data.train.part(each).source for each in parts)
-        lines.append(f"its examples: {', '.join(sources)}")
+        lines.append(f"its examples: {', '.join(job.sources_of(step))}")
     lines.append(f"the last good checkpoint is {good.path(session.folder)}" if good else "no good checkpoint was saved")
     precision = ", or --precision bf16 or fp32" if session.forward.precision == "fp16" else ""
     return Failure("\n  ".join(lines), f"look at those examples, and try a lower --learning-rate{precision}{otherwise}")

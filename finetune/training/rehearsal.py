@@ -63,7 +63,7 @@ def rehearse(session: Session, steps_done: int) -> Estimate:
     step_seconds = stage.settle_compiling(whole, steps_done, step_seconds)
     state = [each for one in stage.optimizer.state.values() for each in _tensors(one)]
     state_bytes = sum(each.nbytes for each in state)
-    state = state[:: 1 + state_bytes // STATE_SAMPLE_BYTES]
+    state = _sample(state)
     stage.close()
 
     saves = sum(step > steps_done for step in job.plan.eval_steps())
@@ -83,6 +83,12 @@ def own_capacity(device: torch.device) -> int:
 
 def _trainable_bytes(session: Session) -> int:
     return sum(each.nbytes for each in session.model.parameters() if each.requires_grad)
+
+
+def _sample(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The last of them, up to a fair size to time a save with. The first are the embeddings', and may be huge."""
+    sizes = np.cumsum([each.nbytes for each in reversed(tensors)])
+    return tensors[::-1][: np.searchsorted(sizes, STATE_SAMPLE_BYTES) + 1]
 
 
 def _tensors(state: dict[str, Any]) -> list[torch.Tensor]:

@@ -34,7 +34,7 @@ def ready_rows(job: TrainingJob, forward: Forward) -> list[int]:
     if new and new[-1] >= rows:
         grow_vocabulary(model, len(job.tokenizer))
     method = job.method
-    if method.adapter and (method.continues or not method.writes_text or sees_to_rows(model, method.adapter)):
+    if method.adapter and (method.continues or sees_to_rows(model, method.adapter)):
         return []  # rows that were changed here might not be saved
     untrained = []
     for eos in [each for each in job.origin.stop_ids() if each < rows][:1]:
