@@ -113,7 +113,8 @@ def test_the_towers_of_a_multimodal_model_get_no_adapter(targets):
 
 
 @pytest.mark.parametrize(
-    ("name", "layer"), [("mixtral", "experts"), ("llama4", "experts"), ("gpt2", "c_fc"), ("lfm2", "in_proj")]
+    ("name", "layer"),
+    [("mixtral", "experts"), ("llama4", "experts"), ("gpt2", "c_fc"), ("lfm2", "in_proj"), ("mamba", "in_proj")],
 )
 def test_lora_reaches_the_layers_of_other_architectures(name, layer):
     run = finetune.run(**tiny.job(name, method="lora"))
@@ -225,7 +226,7 @@ def test_an_adapter_on_a_layer_that_is_never_called_is_refused():
         finetune.run(**tiny.job("mamba", method="lora", lora_targets=["in_proj", "dt_proj"]))
 
 
-@pytest.mark.parametrize("name", ["lora", "qlora", "adalora", "prompt"])
+@pytest.mark.parametrize("name", ["lora", "qlora", "adalora", "prompt", "whole head"])
 def test_training_continues_from_a_saved_adapter(name):
     first = finetune.run(**tiny.job(**method(name)))
     second = finetune.run(**tiny.job(model=first.folder, max_steps=6))
@@ -293,6 +294,14 @@ def test_the_rows_of_new_tokens_are_trained_and_saved(model, spare, name):
         starts = [before[0], before[end] if end < len(before) else before.mean(0)]
         assert min((after[end] - each).abs().max() for each in starts) > 1e-2
         assert torch.equal(after[1:300], before[1:300]) == (name == "lora")
+
+
+@pytest.mark.parametrize(("model", "name"), [("gemma3", "lora"), ("llama", "lora"), ("llama", "on the head")])
+def test_a_grown_vocabulary_is_saved_with_an_adapter(model, name):
+    first = finetune.run(**tiny.job(model, max_steps=1, **chats(8), **method(name)))
+    second = finetune.run(**tiny.job(model=first.folder, max_steps=1, train="chats.jsonl"))
+    assert second.metrics["base_eval_loss"] == pytest.approx(first.metrics["eval_loss"], rel=1e-5)
+    assert len(reopened(second).get_input_embeddings().weight) == len(AutoTokenizer.from_pretrained(first.final)) > 400
 
 
 @pytest.mark.parametrize("name", ["full", "lora"])

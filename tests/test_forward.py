@@ -127,8 +127,8 @@ def test_a_mask_of_the_models_own_is_never_ignored():
 
 
 def test_attention_that_changes_far_into_a_row_is_not_packed():
-    model = tiny.model("llama4")
-    model.config.attention_chunk_size, model.config.layer_types = None, ["full_attention"] * 2
+    model = tiny.model()
+    model.config.attn_temperature_tuning = True  # as in Llama 4
     assert "place in the row" in probed(model).declined["flat_rows"]
 
 
@@ -141,6 +141,13 @@ def test_a_short_example_keeps_its_rotary_frequencies_beside_a_long_one(plain):
         for each in (999, 1)
     )
     assert together.metrics["base_eval_loss"] == pytest.approx(apart.metrics["base_eval_loss"], rel=1e-6)
+
+
+def test_evaluating_leaves_the_weights_as_they_are():
+    model = tiny.model("rwkv")
+    before = {name: each.clone() for name, each in model.state_dict().items()}
+    Forward(model).losses(tiny.sequences([9]))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_head_with_a_loss_of_its_own_keeps_it():

@@ -11,12 +11,15 @@ from finetune.data.collate import Layout, place_step, read_back
 from finetune.data.encoded import Encoded, EncodedSet
 from finetune.data.plan import make_plan
 from finetune.settings import Settings
-from finetune.training.batches import Collator, EvalBatches, TrainBatches, step_totals, survey
+from finetune.training.batches import Collator, Dealt, EvalBatches, TrainBatches, step_totals, survey
 
 seeded = settings(derandomize=True, max_examples=60, deadline=None, database=None)
 lengths = st.lists(st.integers(2, 90), min_size=1, max_size=30)
 budgets = st.integers(1, 300)
-layouts = st.builds(Layout, st.booleans(), budgets) | st.builds(Layout, st.just(True), budgets, st.just(True))
+boundaries = st.sampled_from([0, 5])
+layouts = st.builds(Dealt, st.booleans(), budgets, boundary=boundaries) | st.builds(
+    Dealt, st.just(True), budgets, st.just(True), boundaries
+)
 conversations = st.lists(st.lists(st.integers(2, 60), min_size=1, max_size=3), min_size=1, max_size=20)
 
 

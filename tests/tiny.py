@@ -79,6 +79,7 @@ CONFIGS = {
     "bloom": ("bloom", _TOKENS | {"hidden_size": 64, "n_layer": 2, "n_head": 4, "initializer_range": 0.1}),
     "lfm2": ("lfm2", _TEXT | {"layer_types": ["conv", "full_attention"]}),
     "mamba": ("mamba", _TOKENS | {"hidden_size": 32, "num_hidden_layers": 1, "state_size": 4}),
+    "rwkv": ("rwkv", _TOKENS | {"hidden_size": 32, "num_hidden_layers": 2, "rescale_every": 1}),
     "bert": ("bert", _TEXT | {"pad_token_id": 1}),
 }
 

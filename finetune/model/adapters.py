@@ -1,6 +1,7 @@
 """Putting a PEFT adapter on a model, new or saved, and merging it back in."""
 
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,7 +48,13 @@ def add_adapter(model: Model, adapter: dict[str, Any], base: Location, steps: in
             "change the adapter's settings; --lora-targets, or target_modules in --peft-config, chooses its layers",
         ) from None
     _hold_in_fp32(model)
+    _save_embeddings(model, getattr(model, "has_grown", False))
     return model
+
+
+def _save_embeddings(model: Model, wanted: bool) -> None:
+    """By default PEFT asks the Hub at each save, and misses a grown vocabulary offline or in a multimodal model."""
+    model.save_pretrained = partial(model.save_pretrained, save_embedding_layers=wanted)
 
 
 def _row_layers(model: Model) -> list[str]:
@@ -80,13 +87,18 @@ def _hold_in_fp32(model: Model) -> None:
             each.data = each.data.float()
 
 
+def _saved_rows(model: Model, weights: dict[str, torch.Tensor]) -> int:
+    """Of the embedding or the head, if the adapter holds one of them whole."""
+    endings = ("weight", "base_layer.weight", "original_module.weight", "token_adapter.base_layer.weight")
+    keys = tuple(f".{layer}.{ending}" for layer in _row_layers(model) for ending in endings)
+    return max((len(each) for key, each in weights.items() if key.endswith(keys)), default=0)
+
+
 def load_adapter(model: Model, adapter: Location, trainable: bool) -> Model:
     name, options = adapter.name, {"revision": adapter.revision} if adapter.revision else {}
     try:
-        embeddings = _name_of(model, model.get_input_embeddings())
-        for key, saved in load_peft_weights(name, device="cpu", **options).items():
-            if f"{embeddings}." in key and key.endswith(".weight") and "lora_" not in key:
-                grow_vocabulary(model, len(saved))
+        rows = _saved_rows(model, load_peft_weights(name, device="cpu", **options))
+        grow_vocabulary(model, rows)
         prompt = "num_virtual_tokens" in adapter.file("adapter_config.json").read_text()  # type: ignore[union-attr]
         model = PeftModel.from_pretrained(model, name, is_trainable=not prompt, **options)
         if prompt:  # PEFT refuses to load these as trainable, though nothing else stands in the way
@@ -104,6 +116,7 @@ def load_adapter(model: Model, adapter: Location, trainable: bool) -> Model:
             f"the adapter in {name} has no weights for {missing[0]}, so it would load as a no-op there",
             "check that its adapter_config.json names the base model that it was trained on",
         )
+    _save_embeddings(model, getattr(model, "has_grown", rows > 0 and not model.modules_to_save))
     return model if trainable else model.requires_grad_(False)
 
 

@@ -32,6 +32,8 @@ def _options(origin: Origin) -> dict[str, Any]:
     options = {"config": copy.deepcopy(origin.config), "trust_remote_code": origin.trust_remote_code}
     if getattr(origin.config.get_text_config(), "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # SDPA has no softcap, and some releases silently leave it out
+    if getattr(origin.config, "rescale_every", 0):
+        options["config"].rescale_every = 0  # RWKV would divide its weights to evaluate, and be saved like that
     return options
 
 
@@ -117,6 +119,7 @@ def grow_vocabulary(model: Model, rows: int) -> None:
     """New rows start at the mean of the old ones. A vocabulary padded beyond the tokenizer's is left alone."""
     if rows > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(rows)
+        model.has_grown = True
 
 
 def count_parameters(model: Model) -> tuple[int, int]:

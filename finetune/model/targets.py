@@ -91,6 +91,10 @@ def _linear_layers(model: Model, modules: dict[str, nn.Module]) -> list[str]:
     and cannot add to what a router gives."""
     head = model.get_output_embeddings()
     linear = {each: name for name, each in modules.items() if isinstance(each, nn.Linear | Conv1D) and each is not head}
+    # Mamba's fused kernel reads this weight, but only in training, so the call below would not show it.
+    mixers = [each for each in modules.values() if hasattr(each, "conv1d") and hasattr(each, "D")]
+    for each in mixers:
+        linear.pop(getattr(each, "out_proj", head), None)
     called: set[str] = set()
 
     def note(module: nn.Module, _: Any, output: Any) -> None:
