@@ -59,6 +59,8 @@ def validated(settings: Any) -> Any:
     values = vars(settings)
     if values.get("epochs") and values.get("max_steps"):
         problems.append(("--epochs has no effect beside --max-steps", "give only one of them"))
+    if values.get("compile") and values.get("plain"):
+        problems.append(("--compile has no effect beside --plain", "give only one of them"))
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", values.get("device") or "auto"):
         problems.append((f"--device cannot be {settings.device}", "use cpu, mps, cuda or cuda:N"))
     try:

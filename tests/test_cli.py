@@ -67,6 +67,7 @@ def test_flags_win_over_yaml_and_text_stays_as_typed():
         ("--batch-size 0 --precision bf61", "--batch-size cannot be 0\n  --precision cannot be bf61"),
         ("--learning-rate -1", "above 0"),
         ("--epochs 2 --max-steps 5", "--epochs has no effect"),
+        ("--plain --compile", "--compile has no effect"),
         ("--set adam_beta=0.9", "did you mean adam_beta"),
         ("--set adam_beta2=high", "give it a number"),
         ("--set gradient_accumulation_steps=4", "use --batch-size"),

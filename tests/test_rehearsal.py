@@ -14,7 +14,7 @@ import finetune
 from finetune import InputError
 from finetune.model import hardware
 from finetune.model.forward import Forward
-from finetune.training import rehearsal
+from finetune.training import rehearsal, stage
 from finetune.training.batches import survey
 from finetune.training.job import BATCH_TOKENS
 
@@ -75,7 +75,7 @@ def small_device(monkeypatch):
     monkeypatch.setattr(Forward, "__call__", counting)
     monkeypatch.setattr(hardware, "memory_in_use", lambda _: sum(each.tensor.nbytes for each in held))
     monkeypatch.setitem(BATCH_TOKENS, "cpu", 2048)
-    monkeypatch.setattr(rehearsal, "SECONDS_BETWEEN_LOOKS", 0)
+    monkeypatch.setattr(stage, "SECONDS_BETWEEN_LOOKS", 0)
     monkeypatch.setattr("finetune.model.memory.Weights.require_room", lambda *_: None)
     return lambda room: monkeypatch.setattr(hardware, "memory_capacity", lambda _: room)
 

@@ -34,8 +34,8 @@ from finetune.training.examiner import Examiner
 from finetune.training.guard import Guard
 from finetune.training.install import installed
 from finetune.training.job import TrainingJob, first_budget
-from finetune.training.rehearsal import own_capacity
 from finetune.training.session import Session
+from finetune.training.stage import own_capacity
 
 LIGHTER = ".lighter.json"  # left by the process that ran out of memory, for the next start
 
