@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 
 import finetune
 from finetune import InputError
-from finetune.model import adapters, probes
+from finetune.model import adapters, lora, probes
 from finetune.model.load import load_base
-from finetune.model.lora import fused_lora
+from finetune.model.lora import fused_lora, plain_lora_layers
 from finetune.model.origin import find_model
 from finetune.model.saved import open_model
 from finetune.settings import Settings
@@ -214,6 +214,27 @@ def test_the_fused_forward_keeps_a_young_adapters_output_in_bf16():
     with torch.autocast("cpu", torch.bfloat16), fused_lora(layer):
         change = (layer(x) - layer.base_layer(x)).float()
     assert ((change * young).sum() / young.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize(("model", "name"), [("llama", "qlora"), ("phi", "qlora"), ("gpt2", "qlora"), ("gpt2", "lora")])
+def test_a_young_adapter_counts_in_full_on_every_kind_of_base_layer(model, name):
+    run = finetune.run(**tiny.job(model, method=name, precision="bf16", max_steps=1))
+    assert run.record["shortcuts"]["fused_lora"]["on"]
+    layer = plain_lora_layers(open_model(find_model(Settings(model=run.folder)), torch.device("cpu"), "bf16"))[0]
+    x, up = torch.randn(8192, 64, generator=torch.Generator().manual_seed(0)).bfloat16(), layer.lora_B.default.weight
+    up.data *= 1e-2
+    young = layer.lora_B.default(layer.lora_A.default(x.float())) * layer.scaling["default"]
+    with torch.autocast("cpu", torch.bfloat16), fused_lora(layer):
+        adapted = layer(x)
+        up.data.zero_()
+        change = (adapted - layer(x)).float()
+    assert ((change * young).sum() / young.square().sum()).item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_fused_layer_that_is_slightly_wrong_is_caught(monkeypatch):
+    fused = lora._forward
+    monkeypatch.setattr(lora, "_forward", lambda layer, x: fused(layer, x) * 1.001)
+    assert "differs from PEFT's" in finetune.run(**tiny.job(method="lora")).record["shortcuts"]["fused_lora"]["reason"]
 
 
 def test_the_fused_forward_takes_an_expert_that_got_no_tokens():

@@ -17,7 +17,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import finetune
 from finetune.data.collate import read_back
 from finetune.data.encoded import Encoded
+from finetune.model.dither import dither
 from finetune.model.forward import Forward
+from finetune.model.hardware import DTYPES
 from finetune.settings import Settings
 from finetune.training.arguments import Arguments
 from finetune.training.guard import Guard
@@ -158,6 +160,26 @@ def test_a_bf16_checkpoint_loses_no_small_update():
     assert after.dtype == torch.float32
     assert (after != before).all()
     assert torch.equal(after.bfloat16(), before)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_dithering_changes_no_16_bit_weight_and_lets_a_small_update_show(precision):
+    model, dtype = tiny.model().bfloat16().float(), DTYPES[precision]
+    before = [each.detach().to(dtype) for each in model.parameters()]
+    dither(model, precision)
+    assert all(torch.equal(a.to(dtype), b) for a, b in zip(model.parameters(), before, strict=True))
+    weights = torch.cat([each.detach().flatten() for each in model.parameters() if each.ndim == 2])
+    update = 0.01 * torch.finfo(dtype).eps * weights.abs()
+    seen = (weights + update).to(dtype).double() - weights.to(dtype).double()
+    assert (seen.sum() / update.sum()).item() == pytest.approx(1, abs=0.1)
+
+
+def test_a_short_run_in_bf16_gains_what_fp32_does_and_reports_what_it_saved():
+    settings = tiny.job(model=tiny.folder(dtype=torch.bfloat16), learning_rate=4e-5)
+    mixed, exact = finetune.run(**settings | {"precision": "bf16"}), finetune.run(**settings)
+    gain = exact.metrics["base_eval_loss"] - exact.metrics["eval_loss"]
+    assert mixed.metrics["base_eval_loss"] - mixed.metrics["eval_loss"] == pytest.approx(gain, rel=0.1)
+    assert mixed.metrics["eval_loss"] == pytest.approx(plain_eval_loss(mixed.final), abs=0.1 * gain)
 
 
 def test_the_towers_of_a_multimodal_model_are_kept_unchanged():

@@ -23,7 +23,7 @@ from finetune.model.compile import blocks
 from finetune.model.forward import Forward, Model
 from finetune.model.hardware import DTYPES
 from finetune.model.load import in_fp32
-from finetune.model.lora import plain_lora_layers
+from finetune.model.lora import fusing_error, plain_lora_layers
 from finetune.model.loss import ChunkedLoss
 
 ROUNDINGS_ALLOWED = 4
@@ -135,8 +135,8 @@ def _project(gradient: Tensor) -> Tensor:
 class Reference:
     """The plain path in one precision, to hold shortcuts against."""
 
-    def __init__(self, model: Model, precision: str, sequences: list[Encoded]) -> None:
-        self.plain, self.sequences = Forward(model, precision), sequences
+    def __init__(self, model: Model, precision: str, sequences: list[Encoded], fuse_lora: bool) -> None:
+        self.plain, self.sequences = Forward(model, precision, fuse_lora=fuse_lora), sequences
         self.reading = read(self.plain, sequences)
         self._tolerance: np.ndarray | None = None
 
@@ -196,16 +196,18 @@ def attempt(action: Callable[[], None]) -> str | None:
     return None
 
 
-def _references(model: Model, precision: str, sequences: list[Encoded]) -> tuple[list[Reference], str | None]:
+def _references(
+    model: Model, precision: str, sequences: list[Encoded], fuse_lora: bool
+) -> tuple[list[Reference], str | None]:
     """The working precision's reference comes last. Also why that is fp32, if mixed precision was wanted."""
     is_fp32 = all(each.dtype not in (torch.float16, torch.bfloat16) for each in model.parameters())
     # fp32 is the sharper test: its rounding hides next to nothing.
-    references = [Reference(model, "fp32", sequences)] if is_fp32 else []
+    references = [Reference(model, "fp32", sequences, fuse_lora)] if is_fp32 else []
     if precision == "fp32":
         return references, None
 
     def add_mixed() -> None:
-        mixed = Reference(model, precision, sequences)
+        mixed = Reference(model, precision, sequences, fuse_lora)
         if not mixed.reading.finite:
             raise Declined(f"the loss or gradient of this model is not finite in {precision}")
         if references and (error := mixed.reading.distances(references[0].reading).max()) > MOST_PRECISION_ERROR:
@@ -213,7 +215,17 @@ def _references(model: Model, precision: str, sequences: list[Encoded]) -> tuple
         references.append(mixed)
 
     reason = attempt(add_mixed)
-    return references or [Reference(in_fp32(model), "fp32", sequences)], reason
+    return references or [Reference(in_fp32(model), "fp32", sequences, fuse_lora)], reason
+
+
+def _require_fused(forward: Forward, layers: list[Any]) -> None:
+    """One layer of each kind, and not the whole model: in 16 bits PEFT's own sum rounds part of a young adapter
+    away in every layer, which adds up to more than a reference may be off by."""
+    tolerance = max(1e-5, ROUNDINGS_ALLOWED * torch.finfo(DTYPES[forward.precision]).eps)
+    for layer in {(type(each.base_layer), each.base_layer.bias is None): each for each in layers}.values():
+        with forward.autocast():
+            if not (error := fusing_error(layer)) <= tolerance:
+                raise Declined(f"a layer differs from PEFT's by {error:.1e}, where rounding explains {tolerance:.1e}")
 
 
 def _check_the_model(reference: Reference) -> None:
@@ -245,7 +257,9 @@ class Probed:
 
 def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = False, share: bool = False) -> Probed:
     """The fastest forward that gives the plain path's result. `share`: the data has prefixes worth sharing."""
-    references, imprecise = _references(model, precision, sequences)
+    lora = plain_lora_layers(model)
+    unfused = PLAIN if plain else attempt(partial(_require_fused, Forward(model, precision), lora))
+    references, imprecise = _references(model, precision, sequences, fuse_lora=bool(lora) and not unfused)
     _check_the_model(references[0])
     best = references[-1].plain
 
@@ -268,16 +282,13 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
         "flat_rows": adopt_flat_rows,
         "shared_prefixes": partial(adopt, share=True),
     }
-    if lora := bool(plain_lora_layers(model)):
-        trials["fused_lora"] = partial(adopt, fuse_lora=True)
     declined: dict[str, str | None] = dict.fromkeys(trials, PLAIN if plain else None)
     # Most models take them all, and one trial is quicker than one for each.
-    if not plain and attempt(
-        lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share, fuse_lora=lora)
-    ):
+    if not plain and attempt(lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share)):
         declined = {name: attempt(trial) for name, trial in trials.items() if share or name != "shared_prefixes"}
     if not plain and not share:
         declined["shared_prefixes"] = LITTLE_SHARED
+    declined |= {"fused_lora": unfused} if lora else {}
     declined["mixed_precision"] = imprecise or (IN_FP32 if best.precision == "fp32" else None)
     return Probed(best, declined, references[0].reading.without_gradient)
 
@@ -286,4 +297,4 @@ def require_compiled(forward: Forward, sequences: list[Encoded]) -> None:
     """Apart from `probe`, as it takes a minute, and only the rehearsal knows whether the run can repay that."""
     if not blocks(forward.model):
         raise Declined("this model has no repeated blocks that Transformers marks")
-    Reference(forward.model, forward.precision, sequences).require(replace(forward, compiled=True))
+    Reference(forward.model, forward.precision, sequences, forward.fuse_lora).require(replace(forward, compiled=True))

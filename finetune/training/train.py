@@ -18,6 +18,7 @@ from finetune.data.encoded import Encoded
 from finetune.errors import Failure, Interrupted, OutOfMemory
 from finetune.files import read_json, write_json
 from finetune.model import hardware
+from finetune.model.dither import dither
 from finetune.model.load import count_parameters
 from finetune.model.origin import Location
 from finetune.model.probes import Probed, probe, probe_sequences
@@ -84,6 +85,8 @@ def _load_and_probe(
     probed = probe(model, precision, sequences, job.settings.plain, share=job.shares_prefixes)
     if job.method.adapter:
         require_gradients(model, probed.without_gradient)
+    if not start:
+        dither(model, probed.forward.precision)
     return probed, sequences
 
 
