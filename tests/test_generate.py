@@ -99,10 +99,10 @@ def test_a_chat_keeps_its_history(prompts, monkeypatch):
 def test_the_base_answers_too_once_the_tuned_model_is_gone(name, monkeypatch, capsys):
     folder, models = str(trained.run(name).folder), []
 
-    def opening(*args):
+    def opening(*args, **options):
         gc.collect()
         assert not any(each() for each in models)
-        models.append(weakref.ref(model := open_model(*args)))
+        models.append(weakref.ref(model := open_model(*args, **options)))
         return model
 
     monkeypatch.setattr(generate, "open_model", opening)
