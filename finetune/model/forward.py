@@ -127,6 +127,11 @@ def loaded_attention(model: Model) -> str:
     return model.__dict__.setdefault("loaded_attention", model.config.get_text_config()._attn_implementation)
 
 
+def base_of(model: Model) -> Model:
+    """The Transformers model, without any PEFT model around it."""
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
 def _at(hidden_RTD: Tensor, positions_N: Tensor, width: int) -> Tensor:
     # Prompt tuning puts its virtual tokens before the row.
     return hidden_RTD[:, -width:].flatten(0, 1).index_select(0, positions_N)

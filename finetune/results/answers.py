@@ -9,7 +9,7 @@ import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from finetune.model import attention
-from finetune.model.forward import Forward, Model, loaded_attention
+from finetune.model.forward import Forward, Model, base_of, loaded_attention
 
 # A token's text can depend on those before it, as when a tokenizer drops the space that opens a text.
 TOKENS_LOOKED_BACK = 4
@@ -79,14 +79,10 @@ class _Streamer:
         pass
 
 
-def _base_of(model: Model) -> Model:
-    return model.get_base_model() if hasattr(model, "peft_config") else model
-
-
 def _takes_left_padding(model: Model) -> bool:
     """Padding would part virtual tokens from the prompt, and would pass through a recurrent state."""
     config = getattr(model, "active_peft_config", None)
-    return not (config and config.is_prompt_learning) and not getattr(_base_of(model), "_is_stateful", False)
+    return not (config and config.is_prompt_learning) and not getattr(base_of(model), "_is_stateful", False)
 
 
 def batches(model: Model, prompts: Sequence[list[int]], limits: Limits, max_batch_tokens: int) -> Iterator[list[int]]:
@@ -129,7 +125,7 @@ def _generate(
 @contextmanager
 def _as_loaded(model: Model, config: GenerationConfig) -> Iterator[None]:
     """Without training's forward, attention and dropout, or the penalties and sampling that the model came with."""
-    base = _base_of(model)
+    base = base_of(model)
     with ExitStack() as stack:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)

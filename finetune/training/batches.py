@@ -11,12 +11,12 @@ from finetune.data.encoded import Encoded, EncodedSet
 from finetune.data.plan import Plan
 
 
-def step_totals(data: EncodedSet, plan: Plan, per_part: np.ndarray, combine: np.ufunc = np.add) -> np.ndarray:
-    """A figure of the parts, such as their lengths, combined over each step of the run."""
-    per_example = combine.reduceat(per_part, data.offsets[:-1])
+def step_totals(data: EncodedSet, plan: Plan, per_part: np.ndarray) -> np.ndarray:
+    """A figure of the parts, such as their lengths, summed over each step of the run."""
+    per_example = np.add.reduceat(per_part, data.offsets[:-1])
     starts = np.arange(0, plan.examples, plan.batch_size)
     epochs = range(-(-plan.steps // plan.steps_per_epoch))
-    return np.concatenate([combine.reduceat(per_example[plan.order(each)], starts) for each in epochs])[: plan.steps]
+    return np.concatenate([np.add.reduceat(per_example[plan.order(each)], starts) for each in epochs])[: plan.steps]
 
 
 @dataclass(frozen=True)

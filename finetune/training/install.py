@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finetune.model.forward import Forward
+from finetune.model.forward import Forward, base_of
 from finetune.training import ranks
 
 
@@ -30,7 +30,7 @@ def installed(forward: Forward, evaluated: list[Tensor] | None = None) -> Iterat
         divisor = count if num_items_in_batch is None else num_items_in_batch
         return {"loss": total / divisor, "loss_sum": losses.sum().view(1)}
 
-    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    base = base_of(model)
     base.accepts_loss_kwargs = True  # so that the Trainer counts a step's targets
     model.forward = for_the_trainer
     try:
