@@ -12,13 +12,15 @@ import sys
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _NO_CACHES = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+_HUGE_PAGES = "glibc.malloc.hugetlb=1"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def restart_without_caches() -> None:
     """Replace this process with the same command. Tunables that the user has set are left alone."""
     if _GLIBC and "GLIBC_TUNABLES" not in os.environ:
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, "GLIBC_TUNABLES": _NO_CACHES})
+        environment = {**os.environ, "GLIBC_TUNABLES": f"{_NO_CACHES}:{_HUGE_PAGES}"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
 
 
 def keep_freed_memory() -> None:

@@ -16,12 +16,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from finetune.model.hardware import working_dtype
+from finetune.model.products import Block, Products, Scoring, blocks_of
 
 NAME = "finetune_segments"
 Kernel = Literal["varlen", "segments"]
-
-# On a CPU in bf16, plain products beat SDPA up to about this many keys; beyond it they cost too much memory.
-MOST_KEYS_FOR_PRODUCTS = 768
 
 
 @dataclass
@@ -49,6 +47,11 @@ class Segments:
         return paths
 
     @cached_property
+    def blocks(self) -> list[Block]:
+        places = [slice(start, start + length) for start, length, _ in self.table.tolist()]
+        return blocks_of([[places[each] for each in path] for path in self.paths], self.device)
+
+    @cached_property
     def varlen(self) -> tuple[Tensor | None, Tensor, Tensor, int, int]:
         """Where to gather keys from (None: in place), the bounds of queries and of keys, and the longest of each."""
         spans = [np.arange(start, start + length) for start, length, _ in self.table]
@@ -59,13 +62,14 @@ class Segments:
         query_bounds, key_bounds = (each.to(self.device) for each in bounds)
         return gather, query_bounds, key_bounds, max(query_sizes), max(key_sizes)
 
-    def mask(self, queries: int, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
-        """What to add to the scores when the queries are the last of the keys."""
-        shape = (queries, keys, window, dtype)
+    def mask(self, queries: int, keys: int, before: int, window: int | None, dtype: torch.dtype) -> Tensor:
+        """What to add to the scores, when so many keys come before the first query's own."""
+        shape = (queries, keys, before, window, dtype)
         if shape not in self.masks:
-            hidden = torch.full((queries, keys), -torch.inf, dtype=dtype, device=self.device)
-            mask = hidden.triu(keys - queries + 1)
-            self.masks[shape] = mask + hidden.tril(keys - queries - window) if window else mask
+            # Finite, since a window can hide every key from a query that is only padding.
+            hidden = torch.full((queries, keys), torch.finfo(dtype).min / 2, dtype=dtype, device=self.device)
+            mask = hidden.triu(before + 1)
+            self.masks[shape] = mask + hidden.tril(before - window) if window else mask
         return self.masks[shape]
 
 
@@ -96,20 +100,19 @@ def segment_attention(
 
     if segments.kernel == "varlen" and dtype != torch.float32 and not needs_scores and not dropout:
         outputs = [_varlen(q_THD, k_THD, v_THD, segments, scale, window)]
+    elif needs_scores or (device == "cpu" and dtype != torch.float32):
+        scoring = Scoring(scale, segments.mask, window, softcap, dropout)
+        heads_first = (each.transpose(0, 1) for each in (q_THD, k_THD, v_THD))
+        return Products.apply(*heads_first, s_aux, segments.blocks, scoring).unsqueeze(0), None
     else:
         queries, keys, values = (each.split(segments.sizes) for each in (q_THD, k_THD, v_THD))
         outputs = []
         for path in segments.paths:
             q, k, v = queries[path[-1]], _join(keys, path), _join(values, path)
             reach = window if window and window < len(k) else None
-            if needs_scores or (device == "cpu" and dtype != torch.float32 and len(k) <= MOST_KEYS_FOR_PRODUCTS):
-                mask = segments.mask(len(q), len(k), reach, dtype)
-                outputs.append(_products(q, k, v, mask, scale, dropout, softcap, s_aux))
-            else:
-                square = len(q) == len(k) and not reach
-                outputs.append(
-                    _sdpa(q, k, v, None if square else segments.mask(len(q), len(k), reach, dtype), scale, dropout)
-                )
+            before = len(k) - len(q)
+            mask = segments.mask(len(q), len(k), before, reach, dtype) if before or reach else None
+            outputs.append(_sdpa(q, k, v, mask, scale, dropout))
     padding = q_THD.new_zeros(segments.sizes[-1], *outputs[0].shape[1:])
     return torch.cat([*outputs, padding]).unsqueeze(0), None
 
@@ -127,30 +130,6 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dr
     q, k, v = (_per_query_head(each, q.shape[1]).transpose(0, 1).unsqueeze(0) for each in (q, k, v))
     output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
     return output.squeeze(0).transpose(0, 1)
-
-
-def _products(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor,
-    scale: float,
-    dropout: float,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    """Query heads that share a key head are stacked into one product."""
-    (queries, heads, dim), (keys, key_heads, _) = q.shape, k.shape
-    stacked = q.transpose(0, 1).reshape(key_heads, -1, dim)
-    scores = torch.bmm(stacked, k.permute(1, 2, 0)).view(heads, queries, keys)
-    if softcap:
-        scores, scale = torch.tanh(scores * (scale / softcap)), softcap
-    scores = torch.add(mask, scores, alpha=scale)
-    if sinks is not None:
-        scores = torch.cat([scores, sinks.to(scores.dtype).view(heads, 1, 1).expand(-1, queries, 1)], dim=-1)
-    weights = scores.softmax(dim=-1) if sinks is None else scores.softmax(dim=-1)[..., :-1]
-    weights = F.dropout(weights.to(v.dtype), dropout).reshape(key_heads, -1, keys)
-    return torch.bmm(weights, v.transpose(0, 1)).view(heads, queries, -1).transpose(0, 1)
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:

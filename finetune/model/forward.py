@@ -94,7 +94,8 @@ class Forward:
 
         def take(_: Any, args: tuple[Tensor]) -> Tensor:
             taken.append(args[0])
-            return args[0][:1, :1].detach()
+            # With the row's strides, torch would make a batched product of it, and transpose the whole head for that.
+            return args[0][:1, :1].detach().clone(memory_format=torch.contiguous_format)
 
         with self.model.get_output_embeddings().register_forward_pre_hook(take):
             outputs = self.own(**inputs)

@@ -73,11 +73,13 @@ def _cross_entropy(logits_NV: Tensor, targets_N: Tensor, leave_gradient: bool = 
     rows = max(1, LOGITS_PER_CPU_BLOCK // logits_NV.shape[1]) if logits_NV.is_cpu else len(logits_NV)
     losses = []
     for logits, targets in zip(logits_NV.split(rows), targets_N.unsqueeze(1).split(rows), strict=True):
-        log_probabilities = logits.log_softmax(dim=1, dtype=torch.float32)
-        of_targets = log_probabilities.gather(1, targets)
-        losses.append(-of_targets.squeeze(1))
+        wide = logits.float()
+        probabilities = wide.softmax(dim=1)
+        # By way of the likeliest token, since a target's own probability may be too small for fp32.
+        loss = wide.amax(1, keepdim=True) - wide.gather(1, targets) - probabilities.amax(1, keepdim=True).log()
+        losses.append(loss.squeeze(1))
         if leave_gradient:
-            logits.copy_(log_probabilities.exp_().scatter_(1, targets, of_targets.expm1()))
+            logits.copy_(probabilities.scatter_(1, targets, (-loss).expm1()))
     return torch.cat(losses)
 
 

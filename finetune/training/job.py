@@ -23,7 +23,7 @@ from finetune.training.arguments import check_arguments, default_optimizer, lear
 from finetune.training.batches import Dealt
 
 # Beyond these, a larger micro-batch is hardly faster.
-BATCH_TOKENS = {"cpu": 1024, "mps": 2048, "cuda": 32768}
+BATCH_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 32768}
 # A shared prefix is computed again in each micro-batch, so there should be room for several examples after it.
 EXAMPLES_AFTER_A_PREFIX = 4
 # Below this share of the tokens, computing common prefixes once does not repay its overhead.
