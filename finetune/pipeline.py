@@ -49,8 +49,9 @@ def _from_the_last_checkpoint(exam: Exam, findings: list[Finding], run: Run, dev
     from finetune.results.final import finish
     from finetune.results.report import reporting_a_stop
     from finetune.training.checkpoints import newest_intact
+    from finetune.training.opening import open_session
     from finetune.training.rehearsal import rehearse
-    from finetune.training.train import open_session, train
+    from finetune.training.train import train
 
     job, start = exam.job, ranks.on_main(newest_intact, run.folder)
     session = open_session(job, exam, run, device, start)
@@ -61,7 +62,7 @@ def _from_the_last_checkpoint(exam: Exam, findings: list[Finding], run: Run, dev
     if not job.settings.dry_run:
         run.start()
         with reporting_a_stop(session, run):
-            run.record = ranks.on_main(finish, session, run, train(session, start))
+            finish(session, run, train(session, start))
         show_ending(run)
     return run
 

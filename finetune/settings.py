@@ -146,6 +146,9 @@ class Settings:
         "Tokens in each micro-batch; it never changes a step's examples. Default: chosen for the hardware.", "N")
     compile: bool | None = setting(None, "hardware", "hardware",
         "Compile the model's repeated blocks. Default: when the run is long enough to repay it.", "true|false")
+    shard: bool | None = setting(None, "hardware", "hardware",
+        "Spread the weights, gradients and optimizer state over the GPUs, with FSDP2. Default: when the model is too "
+        "large for one.", "true|false")
     plain: bool = setting(False, "hardware", "result",
         "Turn every shortcut off: padded batches, the model's own attention and loss, and fp32 unless "
         "--precision is given.")

@@ -20,6 +20,7 @@ import finetune.cli
 from finetune import launch
 from finetune.model.forward import Forward
 from finetune.model.probes import Declined
+from finetune.settings import flag
 from finetune.training.guard import Guard
 
 LONG = bool(os.environ.get("FINETUNE_LONG_TESTS"))
@@ -30,7 +31,7 @@ _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(
     [
         *("pytest", "peft", "bitsandbytes", "finetune.pipeline", "finetune.training.train", "finetune.results.final"),
-        *("finetune.cli", "finetune.launch", "transformers.models.gpt2.modeling_gpt2"),
+        *("finetune.cli", "finetune.launch", "finetune.training.opening", "transformers.models.gpt2.modeling_gpt2"),
     ]
 )
 _numbers = count()
@@ -45,7 +46,7 @@ def _start_server():
 
 
 def flags(settings):
-    return ["run", *(f"--{name.replace('_', '-')}={value}" for name, value in settings.items())]
+    return ["run", *(flag(name) if value is True else f"{flag(name)}={value}" for name, value in settings.items())]
 
 
 def _main(argv, env, log, mishap):

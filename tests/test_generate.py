@@ -58,7 +58,7 @@ def test_answering_in_the_middle_of_training_changes_nothing(name):
     model = tiny.model(name).eval()
     expected = [greedy(model, each, LIMITS) for each in PROMPTS]
     forward = Forward(model.train(), kernel="segments")
-    with installed(forward):
+    with installed(forward, []):
 
         def state():
             modes = [each.training for each in model.modules()]

@@ -26,7 +26,7 @@ from finetune.errors import Interrupted
 from finetune.model import hardware
 from finetune.model.forward import Forward
 from finetune.results import final
-from finetune.training import callbacks, checkpoints, guard, rehearsal, train
+from finetune.training import callbacks, checkpoints, guard, opening, rehearsal
 from finetune.training.guard import Guard
 
 
@@ -193,7 +193,7 @@ def test_a_run_begun_in_fp16_on_a_gpu_finishes_on_a_cpu_with_its_optimizer(monke
     job = tiny.job(precision="auto", output_dir="out")
     with monkeypatch.context() as patch:
         patch.setattr(hardware, "describe", lambda _: "a GPU")
-        patch.setattr(train, "default_optimizer", lambda _: "adamw_bnb_8bit")
+        patch.setattr(opening, "default_optimizer", lambda _: "adamw_bnb_8bit")
         run = stopped_after(2, job)
     run.update(choices=run.record["choices"] | {"precision": "fp16"})
     torch.save({"scale": 1024.0}, "out/checkpoint-2/scaler.pt")

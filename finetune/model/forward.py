@@ -11,7 +11,7 @@ from torch import Tensor
 
 from finetune.data.collate import Batch, Layout
 from finetune.data.encoded import IGNORED, Encoded
-from finetune.model import attention
+from finetune.model import attention, shards
 from finetune.model.compile import compiled_blocks
 from finetune.model.hardware import DTYPES
 from finetune.model.lora import fused_lora
@@ -38,6 +38,9 @@ class Forward:
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss to train on, with any auxiliary term, and each target's loss without it."""
+        return shards.gathered(self.model, lambda: self._run(batch))
+
+    def _run(self, batch: Batch) -> tuple[Tensor, Tensor]:
         device = self.model.device
         input_ids, positions, targets = (batch[key].to(device) for key in ("input_ids", "target_positions", "labels"))
         inputs = {"input_ids": input_ids, "use_cache": False}
@@ -69,10 +72,12 @@ class Forward:
 
     def autocast(self) -> torch.autocast:
         mixed = self.precision != "fp32"
-        return torch.autocast(self.model.device.type, DTYPES[self.precision] if mixed else None, enabled=mixed)
+        # The cache would hold a copy of each block's gathered weights.
+        cached = not shards.is_sharded(self.model)
+        return torch.autocast(self.model.device.type, DTYPES[self.precision] if mixed else None, mixed, cached)
 
     def own(self, **inputs: Any) -> Any:
-        return type(self.model).forward(self.model, **inputs)
+        return shards.gathered(self.model, lambda: type(self.model).forward(self.model, **inputs))
 
     def _own_loss(self, inputs: dict[str, Any], positions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         input_ids = inputs["input_ids"]

@@ -51,12 +51,13 @@ class Weights:
         for name, each in lighter.items():
             if (floor := self.floor(each, precision, "")) <= capacity:
                 return f"--method {name} needs {terminal.size(floor)}, plus activations"
-        return "use a smaller model, or a device with more memory"
+        return "use a smaller model, or more memory: a larger device, or more GPUs to shard it over"
 
-    def require_room(self, method: Method, precision: str, optim: str, capacity: int, device: str) -> None:
-        if (floor := self.floor(method, precision, optim)) > capacity:
+    def require_room(self, method: Method, precision: str, optim: str, capacity: int, device: str, shares: int) -> None:
+        if (floor := self.floor(method, precision, optim) // shares) > capacity:
+            each = f" in each of {shares} processes" * (shares > 1)
             raise InputError(
-                f"training this model ({method.name}) needs at least {terminal.size(floor)}, "
+                f"training this model ({method.name}) needs at least {terminal.size(floor)}{each}, "
                 f"and {terminal.size(capacity)} is free ({device})",
-                self.what_would_fit(method, precision, capacity),
+                self.what_would_fit(method, precision, capacity * shares),
             )

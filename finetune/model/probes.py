@@ -18,6 +18,7 @@ from finetune.data.collate import places
 from finetune.data.encoded import Encoded
 from finetune.data.prefixes import LEAST_SAVING
 from finetune.errors import InputError, first_line
+from finetune.model import shards
 from finetune.model.attention import Kernel
 from finetune.model.compile import blocks
 from finetune.model.forward import Forward, Model
@@ -92,11 +93,12 @@ def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Read
 
     model.eval()
     try:
-        with forward.active(), _without_balancing(model), model.get_input_embeddings().register_forward_hook(tap):
+        tapped = model.get_input_embeddings().register_forward_hook(tap)
+        with tapped, shards.recovering(model), forward.active(), _without_balancing(model):
             total, losses = forward(batch)
             (total / len(losses)).backward()
         trainable = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
-        gradient = torch.cat([_project(each) for each in trainable.values() if each is not None])
+        gradient = torch.cat([_project(shards.whole(each)) for each in trainable.values() if each is not None])
     finally:
         model.zero_grad()
     assert taps[0].grad is not None
@@ -106,7 +108,7 @@ def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Read
     from_the_future, from_a_neighbour = (float(pull[each].sum() / pull.sum()) for each in (future, first))
     missing = [name for name, each in trainable.items() if each is None]
     losses = torch.cat([losses, total.detach().view(1) / len(losses)])
-    return Reading(losses.cpu(), gradient.cpu(), from_the_future, from_a_neighbour, missing)
+    return shards.agreed(model, Reading(losses.cpu(), gradient.cpu(), from_the_future, from_a_neighbour, missing))
 
 
 @contextmanager
@@ -168,7 +170,7 @@ def measure_head(model: Model) -> ChunkedLoss:
         known[..., 1] = huge
         return known
 
-    with torch.no_grad(), head.register_forward_hook(substitute):
+    with torch.no_grad(), shards.recovering(model), head.register_forward_hook(substitute):
         tokens = torch.ones((1, 2), dtype=torch.long, device=model.device)
         logits = Forward(model).own(input_ids=tokens, attention_mask=tokens, use_cache=False).logits[0, -1]
     scale, top = float(logits[0]) / tiny, float(logits[1])
@@ -223,8 +225,8 @@ def _require_fused(forward: Forward, layers: list[Any]) -> None:
     away in every layer, which adds up to more than a reference may be off by."""
     tolerance = max(1e-5, ROUNDINGS_ALLOWED * torch.finfo(DTYPES[forward.precision]).eps)
     for layer in {(type(each.base_layer), each.base_layer.bias is None): each for each in layers}.values():
-        with forward.autocast():
-            if not (error := fusing_error(layer)) <= tolerance:
+        with forward.autocast(), shards.whole_layer(forward.model, layer):
+            if not (error := shards.agreed(forward.model, fusing_error(layer))) <= tolerance:
                 raise Declined(f"a layer differs from PEFT's by {error:.1e}, where rounding explains {tolerance:.1e}")
 
 
@@ -295,6 +297,8 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
 
 def require_compiled(forward: Forward, sequences: list[Encoded]) -> None:
     """Apart from `probe`, as it takes a minute, and only the rehearsal knows whether the run can repay that."""
+    if shards.is_sharded(forward.model):
+        raise Declined("the model is sharded")
     if not blocks(forward.model):
         raise Declined("this model has no repeated blocks that Transformers marks")
     Reference(forward.model, forward.precision, sequences, forward.fuse_lora).require(replace(forward, compiled=True))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedTokenizerBase
 
-from finetune.model import attention
+from finetune.model import attention, shards
 from finetune.model.forward import Forward, Model, base_of, loaded_attention
 
 # A token's text can depend on those before it, as when a tokenizer drops the space that opens a text.
@@ -114,7 +114,8 @@ def _generate(
         max_new_tokens=room, eos_token_id=stops, pad_token_id=stops[0], use_cache=True, **sampling
     )
     with _as_loaded(model, config), torch.no_grad(), forward.autocast():
-        rows = model.generate(input_ids=input_ids, attention_mask=mask, generation_config=config, streamer=streamer)
+        inputs = {"input_ids": input_ids, "attention_mask": mask, "generation_config": config, "streamer": streamer}
+        rows = shards.gathered(model, lambda: model.generate(**inputs))
     answers = []
     for row in rows[:, width:].tolist():
         end = next((place for place, token in enumerate(row) if token in stops), None)

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from finetune import terminal
 from finetune.data.encoded import Encoded
 from finetune.errors import InputError
+from finetune.model import shards
 from finetune.model.forward import Forward
 from finetune.results import metrics, scoring
 from finetune.results.answers import Answer, Limits, answer_all, text_after
@@ -33,8 +34,10 @@ class Exam:
     limits: Limits
 
     def answer(self, forward: Forward, max_batch_tokens: int) -> list[Answer]:
-        """Each process answers its share, and all get every answer."""
+        """Each process with a whole model answers its share, and all get every answer."""
         prompts, count = [each.prompt for each in self.questions], ranks.count()
+        if shards.is_sharded(forward.model):
+            return shards.agreed(forward.model, answer_all(forward, prompts, self.limits, max_batch_tokens))
         rank = torch.distributed.get_rank() if count > 1 else 0
         hands = ranks.gather(answer_all(forward, prompts[rank::count], self.limits, max_batch_tokens))
         return [hands[place % count][place // count] for place in range(len(prompts))]

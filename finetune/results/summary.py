@@ -14,6 +14,7 @@ def setup(run: Run) -> dict[str, str]:
     record, lines = run.record, {}
     choices, parameters, estimate = record["choices"], record["parameters"], record["estimate"]
     many = f"{choices['processes']} processes on " * (choices["processes"] > 1)
+    many = f"sharded over {many}" if choices.get("sharded") else many
     lines["device"] = f"{many}{record['hardware']['name']}, {choices['precision']}, {choices['optim']}"
     share = parameters["trainable"] / parameters["total"]
     lines["trainable"] = f"{parameters['trainable']:,} of {parameters['total']:,} parameters ({share:.1%})"

@@ -37,7 +37,8 @@ OWNED = {
     ("train_sampling", "group_by", "length_column", "dataloader_drop", "dataloader_in_order", "ignore_data_skip"): (
         "leave it out: the order of the examples follows from --seed alone"
     ),
-    ("dataloader_persistent", "accelerator_config", "parallelism_config", "deepspeed", "fsdp", "remove_unused"): (
+    ("fsdp", "deepspeed"): "use --shard",
+    ("dataloader_persistent", "accelerator_config", "parallelism_config", "remove_unused"): (
         "leave it out: finetune deals out the micro-batches itself"
     ),
     ("label_", "average_tokens", "prediction_loss", "batch_eval", "include_for", "use_liger", "liger_", "use_cache"): (
@@ -146,6 +147,7 @@ def training_arguments(
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "log_level": "error",
+        "log_level_replica": "error",
         "disable_tqdm": True,
         "report_to": "none",
         "use_cache": True,  # it lands in the saved config; the forward turns the cache off for itself

@@ -1,6 +1,7 @@
 """What happens around the Trainer's steps: when to evaluate, save and stop, and what is shown."""
 
 import math
+import shutil
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +11,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from finetune import terminal
 from finetune.model.hardware import PeakMemory
-from finetune.training import checkpoints, guard, ranks
+from finetune.training import checkpoints, guard, ranks, sharding
 from finetune.training.batches import step_totals
 from finetune.training.job import TrainingJob
 from finetune.training.session import Session
@@ -62,13 +63,18 @@ class Keeper(TrainerCallback):
     def __init__(self, session: Session) -> None:
         self.session = session
 
-    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        ranks.gather(None)  # each process writes its own random state
-        ranks.on_main(self._complete, state)
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        if self.session.sharded and ranks.is_main():  # every process has read it by now
+            shutil.rmtree(self.session.folder / sharding.RESUMING, ignore_errors=True)
 
-    def _complete(self, state: TrainerState) -> None:
+    def on_save(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        session = self.session
+        ranks.gather(None)  # each process writes its own random state
+        witness = session.with_the_model(lambda: session.forward.losses(session.witnesses).cpu())
+        ranks.on_main(self._complete, state, witness)
+
+    def _complete(self, state: TrainerState, witness: torch.Tensor) -> None:
         session, step, history = self.session, state.global_step, state.log_history
-        witness = session.forward.losses(session.witnesses)
         if not witness.isfinite().all():
             raise guard.failure(session, step, "the update has broken the weights")
         checkpoint = checkpoints.Checkpoint(
@@ -79,6 +85,7 @@ class Keeper(TrainerCallback):
             guard.looks_wrong(history),
             merit(session.job, history[-1]),
         )
+        sharding.to_the_usual_form(checkpoint.path(session.folder))
         checkpoints.save_companions(session.job, session.model, checkpoint.path(session.folder))
         checkpoints.seal(session.folder, checkpoint)
         checkpoints.prune(session.folder)

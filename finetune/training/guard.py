@@ -73,7 +73,8 @@ class Guard(TrainerCallback):
         if problem := self._broken(history, logs):
             raise ranks.shared(failure(self.session, step, problem))
         watched = "loss" in logs and step % LOOK_EVERY == 0 and DIVERGING not in self.session.job.settings.allow
-        if watched and (first := onset(history)) and (again := ranks.on_main(self._step_1_again)) > _ceiling(history):
+        first = onset(history) if watched else None
+        if first and (again := self.session.with_the_model(self._step_1_again)) > _ceiling(history):
             problem = (
                 f"the loss began to diverge: by step {step} it is {logs['loss']:.2f}, and on the examples of step 1 "
                 f"it has gone from {_start(history)[-1]:.2f} to {again:.2f}"

@@ -7,13 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from finetune.data.encoded import Encoded
+from finetune.model import shards
 from finetune.model.forward import Forward, base_of
 from finetune.training import ranks
 
 
 @contextmanager
-def installed(forward: Forward, evaluated: list[Tensor] | None = None) -> Iterator[None]:
-    """`evaluated` gets the losses of the targets of each validation micro-batch."""
+def installed(forward: Forward, idle: list[Encoded], evaluated: list[Tensor] | None = None) -> Iterator[None]:
+    """A sharded model runs `idle` in place of an empty micro-batch, as the other processes need its weights.
+
+    `evaluated` gets the losses of the targets of each validation micro-batch.
+    """
     model = forward.model
     # DDP joins in a step's all-reduce only once the backward pass has reached a parameter.
     anchor = min((each for each in model.parameters() if each.requires_grad), key=Tensor.numel)
@@ -22,8 +27,11 @@ def installed(forward: Forward, evaluated: list[Tensor] | None = None) -> Iterat
         count = len(batch["labels"])
         if not count:  # a filler, in a step with fewer micro-batches than the heaviest
             zero = torch.zeros((), device=model.device, requires_grad=True)
-            nothing = anchor.flatten()[:0].float().sum() if ranks.count() > 1 else 0
-            return {"loss": zero + nothing, "loss_sum": zero.detach().view(1)}
+            if shards.is_sharded(model):
+                zero = 0 * forward(forward.layout().collate(idle))[0]
+            elif ranks.count() > 1:
+                zero = zero + anchor.flatten()[:0].float().sum()
+            return {"loss": zero + 0, "loss_sum": zero.detach().view(1)}
         total, losses = forward(batch)
         if evaluated is not None and not torch.is_grad_enabled():
             evaluated.append(losses)

@@ -39,6 +39,10 @@ def on_this_node() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def place_on_this_node() -> int:
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
 def restarted() -> bool:
     """Whether the launcher has started these processes again after a failure."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")) > 0
@@ -53,10 +57,17 @@ def gather(value: T) -> list[T]:
 
 
 @contextmanager
-def together() -> Iterator[None]:
-    """If the block fails in any process, it fails in all. The block itself must not talk to the others."""
-    if count() == 1:
-        yield
+def together(in_step: bool = False) -> Iterator[None]:
+    """If the block fails in any process, it fails in all. It may talk to the others only `in_step`.
+
+    In step, all meet one of our own Failures at the same point. Anything else must end its process at once, as the
+    others are waiting for it inside the block.
+    """
+    if count() == 1 or in_step:
+        try:
+            yield
+        except Failure as error:
+            raise shared(error) from None
         return
     mine = None
     try:
@@ -127,7 +138,7 @@ def _connect(settings: Settings) -> None:
         return
     on_gpus = settings.device != "cpu" and torch.cuda.is_available()
     if on_gpus:
-        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")) % torch.cuda.device_count())
+        torch.cuda.set_device(place_on_this_node() % torch.cuda.device_count())
     if not dist.is_initialized():
         timeout = timedelta(seconds=settings.set.get("ddp_timeout", 1800))
         try:
@@ -155,8 +166,8 @@ def _refuse_what_cannot_be_shared(settings: Settings) -> None:
     for name in ("FSDP", "DEEPSPEED", "MEGATRON_LM"):
         if os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true":
             raise InputError(
-                f"Accelerate is configured for {name}, and finetune keeps a whole model on each device",
-                "use `accelerate launch --multi_gpu`, or torchrun",
+                f"Accelerate is configured for {name}, and finetune would follow none of that config",
+                "use `accelerate launch --multi_gpu`, or torchrun; --shard true shards the model with FSDP2",
             )
 
 

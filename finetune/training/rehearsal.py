@@ -15,9 +15,9 @@ import torch
 
 from finetune import terminal
 from finetune.errors import InputError, first_line
-from finetune.model import probes
+from finetune.model import probes, shards
 from finetune.results.scoring import require_known_tokens
-from finetune.training import ranks
+from finetune.training import lighter, ranks
 from finetune.training.batches import Survey
 from finetune.training.checkpoints import flush_and_hash, save_companions, sealed
 from finetune.training.session import Session
@@ -43,7 +43,7 @@ def rehearse(session: Session, steps_done: int) -> Estimate:
         job, stage = session.job, Stage(session)
         if job.test:
             require_known_tokens(session.model, [job.test.examples])
-    with session.forward.active():
+    with lighter.next_time(session, lambda: "in the rehearsal"), session.forward.active():
         whole = stage.fit()
         step_seconds = time_steps(stage, whole, steps_done)
         eval_seconds = time_evaluation(stage)
@@ -52,13 +52,14 @@ def rehearse(session: Session, steps_done: int) -> Estimate:
     step_seconds = _settle_compiling(stage, whole, steps_done, step_seconds)
     state = [each for one in stage.optimizer.state.values() for each in _tensors(one)]
     state_bytes = sum(each.nbytes for each in state)
-    state = _sample(state)
+    state = _sample([*map(shards.local, state)])
     stage.close()
 
     saves = sum(step > steps_done for step in job.plan.eval_steps())
     by_the_clock = int(step_seconds / (60 * job.settings.save_minutes))
     at_once = min(saves + by_the_clock, CHECKPOINTS_AT_ONCE - len(sealed(session.folder)))
-    save_seconds, disk = ranks.on_main(_rehearse_saving, session, state, state_bytes, max(at_once, min(saves, 1)))
+    at_once, weights = max(at_once, min(saves, 1)), shards.whole_state(session.model)
+    save_seconds, disk = ranks.on_main(_rehearse_saving, session, weights, state, state_bytes, at_once)
     tested = ranks.count() * job.test.examples.lengths.sum() / job.data.valid.lengths.sum() if job.test else 0
     evaluations = saves + (not steps_done) + float(tested)
     return Estimate(step_seconds + evaluations * eval_seconds + (saves + by_the_clock) * save_seconds, int(peak), disk)
@@ -104,7 +105,7 @@ def _settle_compiling(stage: Stage, whole: Survey, steps_done: int, seconds: flo
 
 
 def _rehearse_saving(
-    session: Session, sample: list[torch.Tensor], state_bytes: int, checkpoints: int
+    session: Session, weights: dict[str, Any] | None, sample: list[torch.Tensor], state_bytes: int, checkpoints: int
 ) -> tuple[float, int]:
     """The seconds of one save, and the most disk that the run will take. `sample` is of the optimizer's state."""
 
@@ -120,7 +121,7 @@ def _rehearse_saving(
     with tempfile.TemporaryDirectory(prefix=".rehearsal-", suffix=".partial", dir=session.folder) as name:
         start = time.perf_counter()
         try:
-            session.model.save_pretrained(name)
+            session.model.save_pretrained(name, state_dict=weights)
         except ValueError as error:
             raise InputError(f"this model cannot be saved: {first_line(error)}", "mend its config files") from None
         save_companions(session.job, session.model, Path(name))
@@ -131,5 +132,6 @@ def _rehearse_saving(
         torch.save(sample, state / "optimizer.pt")
         flush_and_hash(state)
         per_byte = (time.perf_counter() - saved) / max(1, sum(each.nbytes for each in sample))
-    require(disk := checkpoints * (model_bytes + state_bytes))
+    # Under FSDP, the Trainer writes the weights twice.
+    require(disk := checkpoints * (model_bytes + state_bytes) + session.sharded * model_bytes)
     return saved - start + per_byte * state_bytes, disk

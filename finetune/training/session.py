@@ -1,22 +1,25 @@
 """A job with its model loaded, and the choices that were made for this hardware."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from transformers import EvalPrediction, PrinterCallback, Trainer, TrainerCallback
 
 from finetune.data.encoded import Encoded
+from finetune.model import shards
 from finetune.model.forward import Forward, Model
 from finetune.results.exam import Exam
-from finetune.training import ranks
+from finetune.training import ranks, sharding
 from finetune.training.arguments import training_arguments
 from finetune.training.batches import Collator, Dealt, EvalBatches, TrainBatches
 from finetune.training.job import TrainingJob
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -41,6 +44,17 @@ class Session:
     @property
     def device(self) -> torch.device:
         return self.model.device
+
+    @property
+    def sharded(self) -> bool:
+        return shards.is_sharded(self.model)
+
+    def with_the_model(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Done once for all processes: by the first, or by all in step if each has only a share of the model."""
+        if not self.sharded:
+            return ranks.on_main(action, *arguments)
+        with ranks.together(in_step=True):
+            return shards.agreed(self.model, action(*arguments))
 
     @property
     def layout(self) -> Dealt:
@@ -75,6 +89,7 @@ class Session:
             "flat": self.layout.flat,
             "share": self.layout.share,
             "processes": ranks.count(),
+            "sharded": self.sharded,
             "max_batch_tokens": self.max_batch_tokens,
             "micro_batches_per_step": self.accumulation,
             "activation_checkpointing": self.activation_checkpointing,
@@ -82,26 +97,28 @@ class Session:
 
     def trainer(self, callbacks: Iterable[TrainerCallback] = (), **arguments: Any) -> Trainer:
         job = self.job
-        trainer = Trainer(
-            self.model,
-            training_arguments(
-                job.settings,
-                job.plan,
-                job.learning_rate,
-                self.folder,
-                self.device.type,
-                optim=self.optim,
-                gradient_accumulation_steps=self.accumulation,
-                # The forward has its own autocast; of the Trainer's mixed precision it needs only the loss scale.
-                fp16=self.forward.precision == "fp16",
-                **arguments,
-            ),
-            data_collator=Collator(self.layout),
-            train_dataset=TrainBatches(job.data.train, job.plan, self.layout, self.accumulation),
-            eval_dataset=EvalBatches(job.data.valid, self.layout),
-            compute_metrics=partial(_mean_over_tokens, job.method.writes_text),
-            callbacks=list(callbacks),
+        made = training_arguments(
+            job.settings,
+            job.plan,
+            job.learning_rate,
+            self.folder,
+            self.device.type,
+            optim=self.optim,
+            gradient_accumulation_steps=self.accumulation,
+            # The forward has its own autocast; of the Trainer's mixed precision it needs only the loss scale.
+            fp16=self.forward.precision == "fp16",
+            **arguments | (sharding.arguments() if self.sharded else {}),
         )
+        with sharding.switched_on(made):
+            trainer = Trainer(
+                self.model,
+                made,
+                data_collator=Collator(self.layout),
+                train_dataset=TrainBatches(job.data.train, job.plan, self.layout, self.accumulation),
+                eval_dataset=EvalBatches(job.data.valid, self.layout),
+                compute_metrics=partial(_mean_over_tokens, job.method.writes_text),
+                callbacks=list(callbacks),
+            )
         trainer.remove_callback(PrinterCallback)
         return trainer
 

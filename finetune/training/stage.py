@@ -11,7 +11,7 @@ import torch
 from finetune import terminal
 from finetune.data.encoded import Encoded
 from finetune.errors import InputError, first_line
-from finetune.model import hardware
+from finetune.model import hardware, shards
 from finetune.training import ranks
 from finetune.training.batches import Survey, survey
 from finetune.training.session import Session
@@ -39,7 +39,7 @@ class Stage:
         self.data = session.job.data
         hardware.release_memory(self.device)
         # DDP will hold a second copy of the gradients.
-        self.buckets = trainable_bytes(session) if ranks.count() > 1 else 0
+        self.buckets = trainable_bytes(session) if ranks.count() > 1 and not session.sharded else 0
         self.capacity = own_capacity(self.device) - self.buckets
         self.growth = HEAP_GROWTH if self.device.type == "cpu" else 1.0
         self.limit = USABLE_SHARE * self.capacity / self.growth
@@ -62,7 +62,7 @@ class Stage:
         wanted = session.max_batch_tokens
         while True:
             whole = survey(self.data.train, job.plan, session.layout)
-            with ranks.together():
+            with ranks.together(in_step=session.sharded):
                 fits = self._fits(whole)
             if all(ranks.gather(fits)):
                 session.accumulation = whole.accumulation
@@ -91,7 +91,8 @@ class Stage:
             if self.peak.read() <= self.limit:
                 return True
         except (RuntimeError, MemoryError) as error:
-            if not hardware.is_out_of_memory(error):
+            # The processes of a sharded model cannot leave a pass and try again: all must start anew.
+            if self.session.sharded or not hardware.is_out_of_memory(error):
                 raise
         self.model.zero_grad()
         gc.collect()  # the exception's frames hold the activations
@@ -142,7 +143,7 @@ class Stage:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         for each in self.model.parameters():
             if each.grad is not None:
-                each.grad.nan_to_num_(0.0, 0.0, 0.0)  # a rate of 0 times an overflow is not 0
+                shards.local(each.grad).nan_to_num_(0.0, 0.0, 0.0)  # a rate of 0 times an overflow is not 0
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
         self.optimizer.step()

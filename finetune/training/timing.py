@@ -64,7 +64,8 @@ def time_evaluation(stage: Stage) -> float:
 
 def time_answers(stage: Stage, exam: Exam, eval_seconds: float) -> float:
     """Of answers that run to their limit. Prompts cost what validation tokens do; a few new tokens are timed."""
-    prompts, budget = [each.prompt for each in exam.questions][:: ranks.count()], stage.session.max_batch_tokens
+    answerers = 1 if stage.session.sharded else ranks.count()
+    prompts, budget = [each.prompt for each in exam.questions][::answerers], stage.session.max_batch_tokens
     if not (batches := list(answers.batches(stage.model, prompts, exam.limits, budget))):
         return 0.0
     tokens = 1 + exam.limits.max_new_tokens // 32
