@@ -16,7 +16,7 @@ import finetune
 from finetune import InputError
 from finetune.model import adapters, lora, probes
 from finetune.model.load import load_base
-from finetune.model.lora import fused_lora, plain_lora_layers
+from finetune.model.lora import fused_forward, plain_lora_layers
 from finetune.model.origin import find_model
 from finetune.model.saved import open_model
 from finetune.settings import Settings
@@ -211,8 +211,8 @@ def test_the_fused_forward_keeps_a_young_adapters_output_in_bf16():
     layer, x = lora_layer(), torch.randn(2048, 64).bfloat16()
     layer.lora_B.default.weight.data *= 1e-3  # a small part of one rounding of the base's output
     young = layer.lora_B.default(layer.lora_A.default(x.float()))
-    with torch.autocast("cpu", torch.bfloat16), fused_lora(layer):
-        change = (layer(x) - layer.base_layer(x)).float()
+    with torch.autocast("cpu", torch.bfloat16):
+        change = (fused_forward(layer, x) - layer.base_layer(x)).float()
     assert ((change * young).sum() / young.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
@@ -224,22 +224,21 @@ def test_a_young_adapter_counts_in_full_on_every_kind_of_base_layer(model, name)
     x, up = torch.randn(8192, 64, generator=torch.Generator().manual_seed(0)).bfloat16(), layer.lora_B.default.weight
     up.data *= 1e-2
     young = layer.lora_B.default(layer.lora_A.default(x.float())) * layer.scaling["default"]
-    with torch.autocast("cpu", torch.bfloat16), fused_lora(layer):
-        adapted = layer(x)
+    with torch.autocast("cpu", torch.bfloat16):
+        adapted = fused_forward(layer, x)
         up.data.zero_()
-        change = (adapted - layer(x)).float()
+        change = (adapted - fused_forward(layer, x)).float()
     assert ((change * young).sum() / young.square().sum()).item() == pytest.approx(1, abs=0.1)
 
 
 def test_a_fused_layer_that_is_slightly_wrong_is_caught(monkeypatch):
-    fused = lora._forward
-    monkeypatch.setattr(lora, "_forward", lambda layer, x: fused(layer, x) * 1.001)
+    fused = lora.fused_forward
+    monkeypatch.setattr(lora, "fused_forward", lambda layer, x: fused(layer, x) * 1.001)
     assert "differs from PEFT's" in finetune.run(**tiny.job(method="lora")).record["shortcuts"]["fused_lora"]["reason"]
 
 
 def test_the_fused_forward_takes_an_expert_that_got_no_tokens():
-    with fused_lora(layer := lora_layer()):
-        assert layer(torch.zeros(0, 64, dtype=torch.bfloat16)).shape == (0, 64)
+    assert fused_forward(lora_layer(), torch.zeros(0, 64, dtype=torch.bfloat16)).shape == (0, 64)
 
 
 def test_an_adapter_on_a_layer_that_is_never_called_is_refused():

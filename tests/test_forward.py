@@ -11,6 +11,7 @@ import finetune
 from finetune import InputError
 from finetune.model import attention, loss, probes
 from finetune.model.forward import Forward
+from finetune.model.norms import rms_norms
 
 PACKED = ["llama", "tied", "gpt2", "gemma2", "cohere", "granite", "phi", "mistral", "mixtral", "gpt_oss", "gemma3"]
 PADDED = ["bloom", "lfm2", "mamba"]
@@ -72,7 +73,50 @@ def test_the_plain_path_has_the_loss_and_gradient_of_single_examples(name):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt_oss", "gemma3"])
 def test_the_shortcuts_hold_in_bf16(name):
     result = probed(tiny.model(name), "bf16", share=True)
-    assert result.declined == dict.fromkeys(["mixed_precision", "flat_rows", "chunked_head", "shared_prefixes"])
+    shortcuts = ["mixed_precision", "flat_rows", "chunked_head", "shared_prefixes", "lean_norms"]
+    assert result.declined == dict.fromkeys(shortcuts)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_oss", "mamba"])
+@pytest.mark.parametrize("fused", [False, True])
+def test_lean_norms_have_the_loss_and_gradient_of_the_models_own(name, fused, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: fused)  # the way that a GPU takes
+    model = tiny.model(name)
+    own = [each for each in model.modules() if type(each).__name__.endswith("RMSNorm")]
+    for each in own:
+        each.weight.data += torch.linspace(-0.5, 0.5, len(each.weight))
+    assert list(norms := rms_norms(model)) == own
+    assert_equals_single_examples(Forward(model, norms=norms), tiny.sequences([30, 9]))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "cohere"])
+def test_a_layer_norm_is_not_taken_for_an_rms_norm(name):
+    assert rms_norms(tiny.model(name)) == {}
+
+
+def test_lean_norms_keep_less_for_the_backward_pass_after_an_evaluation_too():
+    forward, kept = probed(tiny.model(), "bf16").forward, [{}, {}]
+    for each, sizes in zip((forward, replace(forward, norms={})), kept, strict=True):
+
+        def note(tensor, sizes=sizes):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), each.active():
+            each.losses(tiny.sequences([9]))
+            each.model.train()
+            each(each.layout().collate(tiny.sequences([32] * 30)))
+    assert not any("forward" in vars(each) for each in forward.model.modules())
+    assert sum(kept[0].values()) < 0.8 * sum(kept[1].values())
+
+
+def test_a_target_too_unlikely_for_fp32_still_has_its_loss():
+    logits, targets = torch.tensor([[0.0, 300.0, -200.0], [5.0, 1.0, 1.0]]), torch.tensor([2, 0])
+    head = loss.ChunkedLoss(torch.nn.LeakyReLU(1.0), 3)
+    total, losses = head(logits.requires_grad_(), targets)
+    expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+    torch.testing.assert_close(losses, expected.detach())
+    torch.testing.assert_close(*(torch.autograd.grad(each, logits) for each in (total, expected.sum())))
 
 
 def test_the_fp16_head_has_the_gradient_of_the_full_logits():

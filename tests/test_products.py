@@ -47,7 +47,7 @@ def test_blocks_give_the_output_and_gradient_of_whole_sequences(lengths, seed, w
     sinks, wanted = sinks if sunk else None, [q, k, v, sinks][: 3 + sunk]
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(products.QUERIES_PER_BLOCK, "cpu", size)
-        patch.setattr(products, "MOST_KEYS_KEPT", kept)
+        patch.setattr(products, "KEPT_PER_TOKEN", kept)
         scoring = products.Scoring(SCALE, segments.mask, window, softcap, 0.0)
         output = products.Products.apply(q, k, v, sinks, segments.blocks, scoring)
     spots = [places(batch["segments"], last) for last, _ in batch["sequences"]]
@@ -61,7 +61,7 @@ def test_blocks_give_the_output_and_gradient_of_whole_sequences(lengths, seed, w
 
 @pytest.mark.parametrize("kept", [0, 768])
 def test_dropout_keeps_the_mean_and_its_gradient_is_of_the_same_mask(kept, monkeypatch):
-    monkeypatch.setattr(products, "MOST_KEYS_KEPT", kept)
+    monkeypatch.setattr(products, "KEPT_PER_TOKEN", kept)
     _, segments, (q, k, v, _) = inputs([200, 56], seed=1)
 
     def attend(q, k, v):
@@ -84,4 +84,5 @@ def test_what_is_kept_for_the_gradient_grows_with_the_tokens_and_not_with_their_
             products.Products.apply(q, k, v, None, segments.blocks, products.Scoring(1, segments.mask, None, None, 0))
         return sum(sizes)
 
-    assert kept_bytes(4096) < 2 * kept_bytes(2048)
+    inputs_per_token = 4 * (HEADS * DIM + KEY_HEADS * (2 * DIM + 2))
+    assert kept_bytes(4096) <= 4096 * (inputs_per_token + 4 * HEADS * products.KEPT_PER_TOKEN)

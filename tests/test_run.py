@@ -155,10 +155,11 @@ def test_8_bit_adamw_trains_with_8_bit_state():
 
 def test_a_bf16_checkpoint_loses_no_small_update():
     base = tiny.folder(dtype=torch.bfloat16)
-    run = finetune.run(**tiny.job(model=base, precision="bf16", learning_rate=1e-6))
-    before, after = (load_file(Path(each, "model.safetensors"))["model.norm.weight"] for each in (base, run.final))
+    runs = [finetune.run(**tiny.job(model=base, precision=each, learning_rate=1e-6)).final for each in ("bf16", "fp32")]
+    before, after, exact = (load_file(Path(each, "model.safetensors"))["model.norm.weight"] for each in (base, *runs))
     assert after.dtype == torch.float32
-    assert (after != before).all()
+    assert (after != before)[exact != before].all()  # a weight's steps may cancel
+    assert (after - exact).norm() < 0.02 * (exact - before).norm()
     assert torch.equal(after.bfloat16(), before)
 
 

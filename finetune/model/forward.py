@@ -1,20 +1,22 @@
 """The one forward, for training, evaluation and the probes. It runs the model's own layers."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from finetune.data.collate import Batch, Layout
 from finetune.data.encoded import IGNORED, Encoded
-from finetune.model import attention, shards
-from finetune.model.compile import compiled_blocks
+from finetune.model import attention, norms, shards
+from finetune.model.compile import blocks, when_training
 from finetune.model.hardware import DTYPES
-from finetune.model.lora import fused_lora
+from finetune.model.lora import fused_forward, plain_lora_layers
+from finetune.model.norms import Norm
 
 Model: TypeAlias = Any  # a Transformers model, or a PEFT model around one
 
@@ -35,12 +37,14 @@ class Forward:
     share: bool = False  # common prefixes; it takes a kernel and an objective
     fuse_lora: bool = False
     compiled: bool = False
+    norms: Mapping[nn.Module, Norm] = field(default_factory=dict)
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The summed loss to train on, with any auxiliary term, and each target's loss without it."""
         return shards.gathered(self.model, lambda: self._run(batch))
 
     def _run(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        norms.put_in(self.norms)
         device = self.model.device
         input_ids, positions, targets = (batch[key].to(device) for key in ("input_ids", "target_positions", "labels"))
         inputs = {"input_ids": input_ids, "use_cache": False}
@@ -121,10 +125,16 @@ class Forward:
             if self.kernel:
                 loaded_attention(self.model)
                 stack.enter_context(attention.using_attention(self.model, attention.NAME))
+            stack.callback(norms.take_out, self.norms)
+            stand_ins: dict[nn.Module, Any] = {}
             if self.fuse_lora:
-                stack.enter_context(fused_lora(self.model))
+                stand_ins |= {each: partial(fused_forward, each) for each in plain_lora_layers(self.model)}
             if self.compiled:
-                stack.enter_context(compiled_blocks(self.model))
+                stand_ins |= {each: when_training(each.forward) for each in blocks(self.model)}
+            for module, forward in stand_ins.items():
+                if "forward" not in vars(module):
+                    module.forward = forward
+                    stack.callback(delattr, module, "forward")
             yield
 
 

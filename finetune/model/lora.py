@@ -3,9 +3,6 @@
 PEFT casts the input to fp32 and back, and then multiplies, scales and adds in three passes.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
@@ -32,7 +29,7 @@ def plain_lora_layers(model: nn.Module) -> list[Any]:
     ]
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
+def fused_forward(layer: Any, x: Tensor) -> Tensor:
     if layer.disable_adapters or layer.merged:
         return type(layer).forward(layer, x)
     base, dtype = layer.base_layer, working_dtype(x)
@@ -76,21 +73,9 @@ def fusing_error(layer: Any) -> float:
     x = x.to(weights[0].device)
     x = x.to(working_dtype(x)).requires_grad_()
     results = []
-    for forward in (_forward, type(layer).forward):
+    for forward in (fused_forward, type(layer).forward):
         output = forward(layer.eval(), x)
         wanted = [x, *(each for each in weights if each.requires_grad)]
         results.append([output.detach(), *torch.autograd.grad(output, wanted, upstream.to(output))])
     errors = [(a - b).float().norm() / b.float().norm().clamp(min=1e-30) for a, b in zip(*results, strict=True)]
     return float(torch.stack(errors).max())
-
-
-@contextmanager
-def fused_lora(model: nn.Module) -> Iterator[None]:
-    layers = [each for each in plain_lora_layers(model) if "forward" not in vars(each)]
-    for each in layers:
-        each.forward = MethodType(_forward, each)
-    try:
-        yield
-    finally:
-        for each in layers:
-            del each.forward

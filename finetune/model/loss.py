@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from finetune.model.hardware import working_dtype
 
-LOGITS_PER_CHUNK = {"cpu": 2**26, "mps": 2**26, "cuda": 2**28}
+LOGITS_PER_CHUNK = {"cpu": 2**27, "mps": 2**26, "cuda": 2**28}
 # The softmax makes several passes, which are far quicker over rows that stay in the CPU's cache.
 LOGITS_PER_CPU_BLOCK = 2**20
 

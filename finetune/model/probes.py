@@ -26,6 +26,7 @@ from finetune.model.hardware import DTYPES
 from finetune.model.load import in_fp32
 from finetune.model.lora import fusing_error, plain_lora_layers
 from finetune.model.loss import ChunkedLoss
+from finetune.model.norms import rms_norms
 
 ROUNDINGS_ALLOWED = 4
 # Mixed precision may cost this share of the gradient before it counts as broken for the model.
@@ -45,6 +46,7 @@ TURNED_OFF: dict[str, dict[str, Any]] = {
     "flat_rows": {"kernel": None, "share": False},
     "shared_prefixes": {"share": False},
     "fused_lora": {"fuse_lora": False},
+    "lean_norms": {"norms": {}},
 }
 
 
@@ -284,9 +286,16 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
         "flat_rows": adopt_flat_rows,
         "shared_prefixes": partial(adopt, share=True),
     }
+    # In fp16, a norm's output could overflow where it does not go into a product.
+    if norms := rms_norms(model) if best.precision == "bf16" else {}:
+        trials["lean_norms"] = partial(adopt, norms=norms)
+
+    def adopt_all() -> None:
+        adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share, norms=norms)
+
     declined: dict[str, str | None] = dict.fromkeys(trials, PLAIN if plain else None)
     # Most models take them all, and one trial is quicker than one for each.
-    if not plain and attempt(lambda: adopt(kernel=_kernels(model)[0], objective=measure_head(model), share=share)):
+    if not plain and attempt(adopt_all):
         declined = {name: attempt(trial) for name, trial in trials.items() if share or name != "shared_prefixes"}
     if not plain and not share:
         declined["shared_prefixes"] = LITTLE_SHARED

@@ -16,8 +16,8 @@ from torch import Tensor
 QUERIES_PER_BLOCK = {"cpu": 256, "mps": 1024, "cuda": 1024}
 # oneDNN builds a plan for each new shape, in about a millisecond and half a megabyte, so blocks are padded to few.
 QUERY_MULTIPLE, KEY_MULTIPLE = 16, 32
-# The weights of a block with more keys are computed again for the gradient, so memory grows with the tokens alone.
-MOST_KEYS_KEPT = 768
+# Weights beyond so many for each token and head are computed again for the gradient, so memory is linear in the tokens.
+KEPT_PER_TOKEN = 384
 
 
 @dataclass(frozen=True)
@@ -104,13 +104,14 @@ class Products(torch.autograd.Function):
     ) -> Tensor:
         """Gives (tokens, heads, dim)."""
         q, output, kept = q * scoring.scale, q.new_zeros(q.shape[1], len(q), v.shape[2]), []
+        room = KEPT_PER_TOKEN * len(q) * len(output) if any(context.needs_input_grad) else 0
         for block in blocks:
             keys, values = block.of_keys(k), block.of_keys(v)
             weights, *rest = scoring.weights(block, block.of_queries(q, len(k)), keys, sinks, len(q))
             survivors = scoring.survivors(weights)
             block.put(output.transpose(0, 1), torch.bmm(scoring.dropped(weights, survivors), values))
-            keep = any(context.needs_input_grad) and keys.shape[1] <= MOST_KEYS_KEPT
-            kept += [survivors, *((weights, *rest) if keep else (None, None, None))]
+            room -= weights.numel()
+            kept += [survivors, *((weights, *rest) if room >= 0 else (None, None, None))]
         context.save_for_backward(q, k, v, sinks, *kept)
         context.blocks, context.scoring = blocks, scoring
         return output

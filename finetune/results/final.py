@@ -12,6 +12,7 @@ from transformers import TrainerState
 from finetune.errors import Failure
 from finetune.files import write_atomically, write_json
 from finetune.model import hardware, shards
+from finetune.model.norms import rms_norms
 from finetune.model.origin import Location
 from finetune.model.probes import measure_head
 from finetune.model.saved import open_model
@@ -81,7 +82,8 @@ def _verify(session: Session, folder: Location, best: checkpoints.Checkpoint) ->
         model = sharding.load(session.job, device, forward.precision, partial(load, torch.device("cpu")))
     else:
         model = load(device)
-    session.forward = forward = replace(forward, model=model, objective=forward.objective and measure_head(model))
+    objective, norms = forward.objective and measure_head(model), forward.norms and rms_norms(model)
+    session.forward = forward = replace(forward, model=model, objective=objective, norms=norms)
     losses, expected = shards.agreed(model, forward.losses(session.witnesses).cpu()), torch.tensor(best.witness)
     # Kernels may differ from those that made the witness, if the run has moved to other hardware.
     rounding = max(1e-4, 4 * torch.finfo(hardware.DTYPES[forward.precision]).eps)

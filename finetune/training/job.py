@@ -23,9 +23,9 @@ from finetune.training.arguments import check_arguments, default_optimizer, lear
 from finetune.training.batches import Dealt
 
 # Beyond these, a larger micro-batch is hardly faster.
-BATCH_TOKENS = {"cpu": 1280, "mps": 2048, "cuda": 32768}
-# A shared prefix is computed again in each micro-batch, so there should be room for several examples after it.
-EXAMPLES_AFTER_A_PREFIX = 4
+BATCH_TOKENS = {"cpu": 1792, "mps": 2048, "cuda": 32768}
+# A shared prefix is computed again in each micro-batch, which should therefore be many times as long.
+PREFIXES_IN_A_BUDGET = 12
 # Below this share of the tokens, computing common prefixes once does not repay its overhead.
 LEAST_SHARED = 0.08
 SAMPLED_STEPS = 32
@@ -38,8 +38,13 @@ class TrainingJob(Job):
     method: Method
     weights: Weights
     learning_rate: float
-    shares_prefixes: bool  # it would pay; the probes say whether the model allows it
+    shared: float  # the share of a step's tokens that repeat another example's start
     test: PreparedInput | None
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """It would pay; the probes say whether the model allows it."""
+        return self.shared >= LEAST_SHARED
 
     def sources_of(self, step: int) -> list[str]:
         parts = self.data.train.parts_of(self.plan.examples_of(step))
@@ -90,19 +95,7 @@ def make_job(settings: Settings) -> TrainingJob:
         )
     rates = learning_rates(settings, plan, rate)
     return TrainingJob(
-        settings,
-        tokenizer,
-        data,
-        plan,
-        rates,
-        facts,
-        context,
-        origin,
-        method,
-        weights,
-        rate,
-        saving >= LEAST_SHARED,
-        test,
+        settings, tokenizer, data, plan, rates, facts, context, origin, method, weights, rate, saving, test
     )
 
 
@@ -111,7 +104,8 @@ def first_budget(job: TrainingJob, device: str) -> int:
     lengths = job.data.train.lengths
     if job.settings.max_batch_tokens or job.settings.plain:
         return job.settings.max_batch_tokens or job.settings.batch_size * int(lengths.max())
-    return max(BATCH_TOKENS[device], job.shares_prefixes * EXAMPLES_AFTER_A_PREFIX * int(lengths.mean()))
+    prefix = int(job.shared * lengths.mean()) if job.shares_prefixes else 0
+    return max(BATCH_TOKENS[device], PREFIXES_IN_A_BUDGET * prefix)
 
 
 def likely_layout(job: TrainingJob, chosen: dict[str, Any] | None) -> Dealt:

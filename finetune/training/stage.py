@@ -54,7 +54,8 @@ class Stage:
     def close(self) -> None:
         self.model.zero_grad()
         self.optimizer.state.clear()
-        hardware.release_memory(self.device)
+        if self.device.type != "cpu":  # there, step 1 would only fault the same pages in again
+            hardware.release_memory(self.device)
 
     def fit(self) -> Survey:
         """Halve the budget until the worst micro-batch fits; only then give up speed for checkpointing."""
