@@ -1,7 +1,8 @@
 # Each target sets up what it needs. Flags go in ARGS: make run ARGS="--train chats.jsonl"
 PYTHON ?= python3
 OLDEST_TRANSFORMERS = 5.17.0
-MODEL_TESTS = tests/test_forward.py tests/test_run.py tests/test_adapters.py tests/test_rehearsal.py tests/test_resume.py
+MODEL_TESTS = tests/test_forward.py tests/test_run.py tests/test_adapters.py tests/test_rehearsal.py tests/test_resume.py \
+	tests/test_shards.py
 
 .PHONY: run preview test test-long test-oldest lint docs
 
@@ -9,11 +10,11 @@ run preview: .venv/installed
 	.venv/bin/python -m finetune $@ $(ARGS)
 
 test: .venv/installed
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# All 20 kills, and every launcher with fresh interpreters.
+# All 20 kills, every launcher with fresh interpreters, and more architectures in shards.
 test-long: .venv/installed
-	FINETUNE_LONG_TESTS=1 .venv/bin/python -m pytest tests/test_kills.py tests/test_launch.py $(ARGS)
+	FINETUNE_LONG_TESTS=1 .venv/bin/python -m pytest tests/test_kills.py tests/test_launch.py tests/test_shards.py $(ARGS)
 
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest $(MODEL_TESTS) $(ARGS)

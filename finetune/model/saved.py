@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from finetune import allocator
 from finetune.data.format import Format
 from finetune.files import write_json
 from finetune.model import adapters, latent
@@ -36,6 +37,8 @@ def copy_processors(origin: Origin, folder: Path) -> None:
 
 def open_model(origin: Origin, device: torch.device, precision: str, compact: bool = False) -> Model:
     """As training holds it. With `compact`, weights that were saved in the working precision stay in it."""
+    if device.type == "cpu":
+        allocator.keep_freed_memory()
     method = saved_method(origin)
     as_saved = compact and origin.config.dtype == DTYPES[precision]
     model = load_base(origin, device, DTYPES[precision] if as_saved else method.base_dtype(precision), method.four_bit)

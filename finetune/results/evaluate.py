@@ -58,7 +58,7 @@ def _evaluate(options: EvalOptions) -> dict[str, Any]:
     output = _output(options, target, examples)
 
     model, budget = open_model(target.origin, target.device, target.precision), scoring.batch_tokens(target)
-    forward = scoring.proven_forward(model, target.precision, examples)
+    forward = scoring.proven_forward(model, target.precision, examples, budget)
     sums = scoring.loss_sums(forward, data, budget)
     if not np.isfinite(sums).all():
         source = data.part(data.offsets[np.isfinite(sums).argmin()]).source

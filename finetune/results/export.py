@@ -133,10 +133,11 @@ def _save(model: Model, target: Target, examples: Examples, folder: Path) -> Non
 
 
 def _loss(model: Model, precision: str, target: Target, examples: Examples) -> float:
-    forward = scoring.proven_forward(model, precision, examples)
+    budget = scoring.batch_tokens(target)
+    forward = scoring.proven_forward(model, precision, examples, budget)
     if forward.precision != precision and all(each.dtype == torch.float32 for each in model.parameters()):
         terminal.complain("warning", f"this model's arithmetic is unsafe in {precision}, so it was scored in fp32")
-    sums = scoring.loss_sums(forward, examples.data, scoring.batch_tokens(target))
+    sums = scoring.loss_sums(forward, examples.data, budget)
     return float(sums.sum() / examples.data.trained_lengths.sum())
 
 

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from finetune import terminal
 from finetune.checks import CHECKS, check_rows, enforce
+from finetune.data.collate import shared_share
 from finetune.data.encoded import EncodedSet
 from finetune.data.format import Format
 from finetune.data.load import Reading, refuse_void_settings
@@ -23,8 +24,9 @@ from finetune.model.probes import probe, probe_sequences
 from finetune.results.record import VALIDATION
 from finetune.results.target import Target
 from finetune.settings import Data, Settings, flag
-from finetune.training.job import BATCH_TOKENS
+from finetune.training.job import BATCH_TOKENS, LEAST_SHARED
 
+SAMPLED_EXAMPLES = 256  # to see whether they share prefixes
 # Flags that act while rows are encoded.
 READING = (
     *("subset", "field", "sample_by", "escapes", "encoding", "skip_bad_rows", "max_length", "overflow"),
@@ -84,7 +86,7 @@ def require_known_tokens(model: Model, sets: list[EncodedSet]) -> None:
         )
 
 
-def proven_forward(model: Model, precision: str, examples: Examples) -> Forward:
+def proven_forward(model: Model, precision: str, examples: Examples, max_tokens: int) -> Forward:
     """The probes compare gradients. Those of norms and biases pass through every layer, and take no memory."""
     data = examples.data
     require_known_tokens(model, [data])
@@ -94,7 +96,8 @@ def proven_forward(model: Model, precision: str, examples: Examples) -> Forward:
     for each in small or [model.get_input_embeddings().weight]:
         each.requires_grad_(True)
     sequences = probe_sequences([*map(data.part, range(min(3, len(data))))], examples.format.max_length)
-    forward = probe(model, precision, sequences).forward
+    shared = shared_share(data, [np.arange(min(len(data), SAMPLED_EXAMPLES))], max_tokens)
+    forward = probe(model, precision, sequences, share=shared >= LEAST_SHARED).forward
     for each, trained in before.items():
         each.requires_grad_(trained)
     return forward
