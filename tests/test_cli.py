@@ -192,4 +192,5 @@ def test_a_run_starts_again_once_without_the_allocators_caches(monkeypatch):
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
     code = "import os, finetune.allocator as a; print('start', flush=True); a.restart_without_caches()"
     done = python("-c", f"{code}; print(os.environ['GLIBC_TUNABLES'])")
-    assert done.stdout.split() == ["start", "start", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"]
+    tunables = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+    assert done.stdout.split() == ["start", "start", tunables]

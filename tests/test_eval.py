@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import finetune
 from finetune import InputError, cli
-from finetune.results import metrics
+from finetune.model.forward import Forward
+from finetune.results import metrics, scoring
 from finetune.results.answers import Answer
 
 
@@ -51,6 +52,19 @@ def test_other_data_is_read_as_the_run_read_its_own_and_its_answers_are_scored()
     right = [each["prediction"] == each["reference"] for each in rows]
     assert 0 < figures["accuracy"] == sum(right) / len(rows)
     assert figures["stopped"] == 1
+
+
+def test_a_long_common_prompt_is_computed_once_for_the_same_losses(monkeypatch):
+    folder, widths, call = trained.run("pairs").folder, [], Forward.__call__
+    rows = [{**row, "question": "Take this down. " * 6 + row["question"]} for row in trained.ROWS]
+    monkeypatch.setattr(Forward, "__call__", lambda *both: widths.append(both[1]["input_ids"].numel()) or call(*both))
+    shared = tiny.jsonl(finetune.eval(folder, valid=trained.write_rows(rows=rows), output="a.jsonl")["output"])
+    computed = sum(widths)
+    monkeypatch.setattr(scoring, "LEAST_SHARED", 2)
+    widths.clear()
+    apart = tiny.jsonl(finetune.eval(folder, valid="rows.jsonl", output="b.jsonl")["output"])
+    assert computed < sum(widths) / 2
+    assert [each["loss"] for each in shared] == pytest.approx([each["loss"] for each in apart], rel=1e-4)
 
 
 def test_a_conversation_is_asked_for_its_last_reply():
