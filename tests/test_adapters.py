@@ -241,9 +241,10 @@ def test_the_fused_forward_takes_an_expert_that_got_no_tokens():
     assert fused_forward(lora_layer(), torch.zeros(0, 64, dtype=torch.bfloat16)).shape == (0, 64)
 
 
-def test_an_adapter_on_a_layer_that_is_never_called_is_refused():
+@pytest.mark.parametrize("targets", [["in_proj", "dt_proj"], ["dt_proj"]])
+def test_an_adapter_on_a_layer_that_is_never_called_is_refused(targets):
     with pytest.raises(InputError, match="no gradient in .*dt_proj"):
-        finetune.run(**tiny.job("mamba", method="lora", lora_targets=["in_proj", "dt_proj"]))
+        finetune.run(**tiny.job("mamba", method="lora", lora_targets=targets))
 
 
 @pytest.mark.parametrize("name", ["lora", "qlora", "adalora", "prompt", "whole head"])

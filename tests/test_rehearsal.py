@@ -3,6 +3,7 @@
 import shutil
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -99,6 +100,23 @@ def test_when_nothing_fits_the_run_says_what_would(small_device):
     small_device(10_000)
     with pytest.raises(InputError, match="does not fit(.|\n)*--max-length below"):
         finetune.run(**tiny.job())
+
+
+@pytest.mark.parametrize(
+    ("name", "limit", "stat", "free"),
+    [
+        ("memory.max", "9000", "anon 2000\nfile 6000\nshmem 500\n", 6500),
+        ("memory/memory.limit_in_bytes", "9000", "total_cache 6000\ntotal_rss 2000\n", 7000),
+        ("memory.max", "max", "anon 2000\n", 10**6),
+    ],
+)
+def test_a_container_has_its_limit_less_what_all_its_processes_hold(name, limit, stat, free, monkeypatch):
+    Path("memory").mkdir()
+    Path(name).write_text(limit + "\n")
+    Path(name).with_name("memory.stat").write_text(stat)
+    monkeypatch.setattr(hardware, "CGROUP", Path())
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=10**6))
+    assert hardware.free_host_memory() == free
 
 
 def test_the_longest_example_is_rehearsed_wherever_it_comes(monkeypatch):

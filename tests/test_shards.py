@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import time
 from functools import partial
 from pathlib import Path
 
@@ -10,15 +11,15 @@ import pytest
 import tiny
 import torch
 import transformers
-from processes import handicap, in_step, long, run_ranks, send
+from processes import fail, handicap, in_step, long, run_ranks, send
 from test_kills import assert_same_run
 from test_ranks import assert_like_one_process
 
 import finetune
 from finetune import InputError, Run
-from finetune.model import attention, shards
+from finetune.model import attention, probes, shards
 from finetune.results.evaluation import Evaluation
-from finetune.training import opening
+from finetune.training import opening, sharding
 from finetune.training.guard import Guard
 
 SHARD = {"shard": "true"}
@@ -93,7 +94,15 @@ def small_device(capacity):
 
 
 def break_flat_rows():
-    attention._sdpa = lambda *_: 1 / 0
+    """In the backward pass, when the head has its gradient already."""
+    sdpa = attention._sdpa
+
+    def broken(*arguments):
+        output = sdpa(*arguments)
+        output.register_hook(lambda _: 1 / 0)
+        return output
+
+    attention._sdpa = broken
 
 
 def both(*mishaps):
@@ -118,6 +127,62 @@ def test_memory_running_out_in_the_rehearsal_of_one_process_lightens_the_next_st
     assert json.loads(Path("out/.lighter.json").read_text())["budget"] < 400
     run_ranks(job | SHARD, [None, partial(handicap, 400)])
     assert_like_one_process("out", job)
+
+
+def note_what_probes_keep():
+    read, sizes = probes.read, set()
+
+    def noting(*arguments, **options):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: sizes.update(each.shape) or each, lambda each: each):
+            reading = read(*arguments, **options)
+        Path(f"kept-{os.environ['RANK']}.json").write_text(json.dumps(list(sizes)))
+        return reading
+
+    probes.read = noting
+
+
+def test_the_probes_keep_nothing_of_a_gathered_block():
+    job, config = tiny.job(precision="bf16", dry_run=True, output_dir="out"), tiny.model().config
+    run_ranks(job | SHARD, [note_what_probes_keep] * 2)
+    sizes = json.loads(Path("kept-0.json").read_text())
+    assert (config.hidden_size in sizes, config.intermediate_size in sizes) == (True, False)
+    assert Run.open(Path("out")).record["shortcuts"]["mixed_precision"]["on"]
+
+
+def run_out_in_a_probe():
+    attention._sdpa = lambda *_: fail(torch.OutOfMemoryError("CUDA out of memory"))
+
+
+def test_memory_running_out_in_a_probe_of_one_process_ends_all():
+    _, second = run_ranks(tiny.job() | SHARD, [None, run_out_in_a_probe], codes=[1, 1])
+    assert "memory ran out while the model was loaded and probed" in second
+
+
+def overflow_in_16_bits():
+    probes.Reading.finite = False
+
+
+def test_what_the_probes_refuse_in_one_process_they_refuse_in_shards():
+    dead = tiny.job("mamba", method="lora", lora_targets="dt_proj")
+    assert "no gradient in" in run_ranks(dead | SHARD, codes=[2, 2])[0]
+    narrow = tiny.job(method="lora", precision="bf16")
+    assert "use --precision fp32" in run_ranks(narrow | SHARD, [overflow_in_16_bits] * 2, codes=[2, 2])[0]
+
+
+def save_slowly():
+    save = torch.save
+    sharding.SLOWEST_DISK = 1000
+    torch.save = lambda state, path, *rest, **options: (
+        time.sleep(8 * str(path).endswith(sharding.OPTIMIZER)),
+        save(state, path, *rest, **options),
+    )
+
+
+@long
+def test_a_save_may_outlast_the_timeout_of_training():
+    job = tiny.job(max_steps=2, output_dir="out", set="ddp_timeout=5")
+    run_ranks(job | SHARD, [save_slowly] * 2)
+    assert Run.open(Path("out")).status == "finished"
 
 
 def test_what_cannot_be_sharded_is_refused_with_the_cause():

@@ -13,6 +13,9 @@ from finetune.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+CGROUP = Path("/sys/fs/cgroup")
+# In versions 2 and 1: the file with the limit, and the kinds of memory in use that are not just cache.
+CGROUP_LIMITS = {"memory.max": ("anon", "shmem"), "memory/memory.limit_in_bytes": ("total_rss", "total_shmem")}
 
 _shown_gpu: int | None = None
 
@@ -126,14 +129,19 @@ def memory_capacity(device: torch.device) -> int:
     """The most that `memory_in_use` can reach without paging or failing."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    capacity = memory_in_use(device) + psutil.virtual_memory().available
-    if device.type == "mps":
-        return min(capacity, torch.mps.recommended_max_memory())
-    # psutil reports the host's memory, even in a container that may use less of it.
-    for name in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        if Path(name).is_file() and (limit := Path(name).read_text().strip()).isdigit():
-            capacity = min(capacity, int(limit))
-    return capacity
+    capacity = memory_in_use(device) + free_host_memory()
+    return min(capacity, torch.mps.recommended_max_memory()) if device.type == "mps" else capacity
+
+
+def free_host_memory() -> int:
+    """psutil reports the machine's, even in a container that may use less of it."""
+    free = psutil.virtual_memory().available
+    for name, unreclaimable in CGROUP_LIMITS.items():
+        if (path := CGROUP / name).is_file() and (limit := path.read_text().strip()).isdigit():
+            stat = path.with_name("memory.stat")  # a sandbox may leave it out
+            stats = dict(line.split() for line in stat.read_text().splitlines()) if stat.is_file() else {}
+            free = min(free, int(limit) - sum(int(stats.get(each, 0)) for each in unreclaimable))
+    return free
 
 
 class PeakMemory:

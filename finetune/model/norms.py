@@ -1,7 +1,7 @@
-"""RMS norms that keep less for the backward pass, when fp32 weights are trained in bf16.
+"""RMS norms that keep less for the backward pass, when they have fp32 weights.
 
-A model's norm keeps its normalised input in fp32, and each projection after it keeps a bf16 copy: in all, a fifth of a
-layer's activations. Every model has a class of its own for it, so a norm is known by what it computes.
+A model's norm keeps its normalised input in fp32, and in mixed precision each projection after it keeps a bf16 copy: in
+all, a fifth of a layer's activations. Each model has its own class for it, so a norm is known by what it computes.
 """
 
 from collections.abc import Mapping

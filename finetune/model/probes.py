@@ -22,7 +22,7 @@ from finetune.model import shards
 from finetune.model.attention import Kernel
 from finetune.model.compile import blocks
 from finetune.model.forward import Forward, Model
-from finetune.model.hardware import DTYPES
+from finetune.model.hardware import DTYPES, is_out_of_memory
 from finetune.model.load import in_fp32
 from finetune.model.lora import fusing_error, plain_lora_layers
 from finetune.model.loss import ChunkedLoss
@@ -96,11 +96,12 @@ def read(forward: Forward, sequences: list[Encoded], nudge: float = 0.0) -> Read
     model.eval()
     try:
         tapped = model.get_input_embeddings().register_forward_hook(tap)
-        with tapped, shards.recovering(model), forward.active(), _without_balancing(model):
+        with tapped, shards.on_trial(model), forward.active(), _without_balancing(model):
             total, losses = forward(batch)
             (total / len(losses)).backward()
         trainable = {name: each.grad for name, each in model.named_parameters() if each.requires_grad}
-        gradient = torch.cat([_project(shards.whole(each)) for each in trainable.values() if each is not None])
+        projected = [_project(shards.whole(each)) for each in trainable.values() if each is not None]
+        gradient = torch.cat(projected) if projected else torch.zeros(1)
     finally:
         model.zero_grad()
     assert taps[0].grad is not None
@@ -172,7 +173,7 @@ def measure_head(model: Model) -> ChunkedLoss:
         known[..., 1] = huge
         return known
 
-    with torch.no_grad(), shards.recovering(model), head.register_forward_hook(substitute):
+    with torch.no_grad(), shards.on_trial(model), head.register_forward_hook(substitute):
         tokens = torch.ones((1, 2), dtype=torch.long, device=model.device)
         logits = Forward(model).own(input_ids=tokens, attention_mask=tokens, use_cache=False).logits[0, -1]
     scale, top = float(logits[0]) / tiny, float(logits[1])
@@ -189,13 +190,15 @@ def _kernels(model: Model) -> list[Kernel]:
     return ["varlen", "segments"] if model.device.type == "cuda" else ["segments"]
 
 
-def attempt(action: Callable[[], None]) -> str | None:
-    """None if it works, else the reason. Any failure of a shortcut only means doing without it."""
+def attempt(action: Callable[[], None], may_not_fit: bool = False) -> str | None:
+    """None if it works, else the reason. A failure only means doing without it, but no run fits where a probe won't."""
     try:
         action()
     except Declined as reason:
         return str(reason)
     except Exception as error:
+        if is_out_of_memory(error) and not may_not_fit:
+            raise
         return f"it failed on this model ({type(error).__name__}: {first_line(error)})"
     return None
 
@@ -219,6 +222,8 @@ def _references(
         references.append(mixed)
 
     reason = attempt(add_mixed)
+    if not references and shards.is_sharded(model):  # FSDP2 keeps the precision of its first pass
+        raise InputError(f"{precision} cannot be used: {reason}", "use --precision fp32")
     return references or [Reference(in_fp32(model), "fp32", sequences, fuse_lora)], reason
 
 
@@ -287,7 +292,7 @@ def probe(model: Model, precision: str, sequences: list[Encoded], plain: bool = 
         "shared_prefixes": partial(adopt, share=True),
     }
     # In fp16, a norm's output could overflow where it does not go into a product.
-    if norms := rms_norms(model) if best.precision == "bf16" else {}:
+    if norms := rms_norms(model) if best.precision != "fp16" else {}:
         trials["lean_norms"] = partial(adopt, norms=norms)
 
     def adopt_all() -> None:

@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from finetune.model.compile import blocks
+from finetune.model.hardware import is_out_of_memory
 
 T = TypeVar("T")
 
@@ -24,10 +26,15 @@ def shard(model: Any, mesh: Any) -> None:
 
     for each in [*reversed(blocks(model)), model]:
         fully_shard(each, mesh=mesh, reshard_after_forward=True)
-    model.set_reduce_scatter_unused_params(True)  # an expert may get tokens in one process and none in another
     model.in_a_pass = lambda action: action()
     register_fsdp_forward_method(model, "in_a_pass")
     model.save_pretrained = partial(_save_tied_weights_once, model, model.save_pretrained)
+
+
+def expect_unlike_inputs(model: Any) -> None:
+    """An expert may get tokens in one process and none in another. From here on, no gradient is None."""
+    if is_sharded(model):
+        model.set_reduce_scatter_unused_params(True)
 
 
 def _save_tied_weights_once(model: Any, save: Any, folder: str, state_dict: dict[str, Tensor], **options: Any) -> None:
@@ -50,14 +57,30 @@ def gathered(model: Any, action: Callable[[], T]) -> T:
 
 
 @contextmanager
-def recovering(model: Any) -> Iterator[None]:
-    """From a pass that fails alike in every process."""
+def on_trial(model: Any) -> Iterator[None]:
+    """For a probe's pass, which may fail alike in every process.
+
+    Transformers checkpoints only in training, and mixed precision would keep a 16-bit copy of each gathered weight.
+    """
+    if not is_sharded(model):
+        yield
+        return
+    layers: list[Any] = blocks(model)
+    for each in layers:
+        each.forward = partial(checkpoint, each.forward, use_reentrant=False)
     try:
         yield
-    except Exception:
-        if is_sharded(model):
+    except Exception as error:
+        if not is_out_of_memory(error):  # that may befall one process alone, which must then end
             model.reset_iter_state()
+            for each in [model, *layers]:  # a backward pass leaves what it had reached on the gathered weights
+                each.unshard()
+                each.zero_grad()
+                each.reshard()
         raise
+    finally:
+        for each in layers:
+            del each.forward
 
 
 @contextmanager

@@ -99,17 +99,19 @@ def make_job(settings: Settings) -> TrainingJob:
     )
 
 
-def first_budget(job: TrainingJob, device: str) -> int:
+def first_budget(job: TrainingJob, device: str, precision: str) -> int:
     """Where the rehearsal starts from. The plain path takes each step as one batch, if that fits."""
     lengths = job.data.train.lengths
     if job.settings.max_batch_tokens or job.settings.plain:
         return job.settings.max_batch_tokens or job.settings.batch_size * int(lengths.max())
     prefix = int(job.shared * lengths.mean()) if job.shares_prefixes else 0
-    return max(BATCH_TOKENS[device], PREFIXES_IN_A_BUDGET * prefix)
+    budget = max(BATCH_TOKENS[device], PREFIXES_IN_A_BUDGET * prefix)
+    # A token then takes twice the memory, and so much more time that a micro-batch's overhead hardly counts.
+    return budget // 2 if (device, precision) == ("cpu", "fp32") else budget
 
 
 def likely_layout(job: TrainingJob, chosen: dict[str, Any] | None) -> Dealt:
     """The one that a run has recorded, or else a guess."""
     if chosen:
         return Dealt(chosen["flat"], chosen["max_batch_tokens"], chosen["share"], processes=chosen["processes"])
-    return Dealt(not job.settings.plain, first_budget(job, "cpu"), job.shares_prefixes)
+    return Dealt(not job.settings.plain, first_budget(job, "cpu", job.settings.precision), job.shares_prefixes)

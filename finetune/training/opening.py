@@ -1,12 +1,15 @@
 """Load the model, whole or in shards, and prove its shortcuts."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from finetune import allocator
 from finetune.data.encoded import Encoded
-from finetune.model import hardware
+from finetune.errors import Failure
+from finetune.model import hardware, shards
 from finetune.model.dither import dither
 from finetune.model.forward import Model
 from finetune.model.load import count_parameters
@@ -38,14 +41,16 @@ def open_session(job: TrainingJob, exam: Exam, run: Run, device: torch.device, s
     with ranks.together():
         sharded, optim = _place(job, earlier, fixed_optim, precision, device, devices, capacity)
     checkpoint = Location(str(start.path(run.folder))) if start else None
-    probed, sequences = _load_and_probe(job, device, precision, checkpoint, sharded)
+    with _shortage_explained(name):
+        probed, sequences = _load_and_probe(job, device, precision, checkpoint, sharded)
     before = {key: each["reason"] for key, each in run.record["shortcuts"].items()} if earlier else {}
     probed = probed.without([*ranks.gather(probed.declined), before])
     run.record |= {
         "hardware": {"device": device.type, "name": name, "memory_bytes": capacity},
         "parameters": dict(zip(("trainable", "total"), count_parameters(probed.forward.model), strict=True)),
     }
-    first = min(first_budget(job, device.type), sharding.FIRST_BUDGET) if sharded else first_budget(job, device.type)
+    first = first_budget(job, device.type, probed.forward.precision)
+    first = min(first, sharding.FIRST_BUDGET) if sharded else first
     budget = settings.max_batch_tokens or earlier.get("max_batch_tokens") or first
     lightened = ranks.on_main(lighter.left_in, run.folder)
     budgeted = min(budget, lightened.get("budget", budget))
@@ -84,6 +89,19 @@ def _place(
     return sharded, optim
 
 
+@contextmanager
+def _shortage_explained(device: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not hardware.is_out_of_memory(error):
+            raise
+        raise Failure(
+            f"memory ran out while the model was loaded and probed ({device})",
+            "free the memory that other programs hold, or use a larger device, more of them, or --method qlora",
+        ) from None
+
+
 def _load_and_probe(
     job: TrainingJob, device: torch.device, precision: str, checkpoint: Location | None, sharded: bool
 ) -> tuple[Probed, list[Encoded]]:
@@ -106,6 +124,7 @@ def _load_and_probe(
         probed = probe(model, precision, sequences, job.settings.plain, share=job.shares_prefixes)
         if job.method.adapter:
             require_gradients(model, probed.without_gradient)
+        shards.expect_unlike_inputs(model)
         if not checkpoint and not sharded:
             dither(model, probed.forward.precision)
     return probed, sequences

@@ -25,6 +25,7 @@ PATIENCE = timedelta(days=7)  # a process that dies closes its sockets, and that
 LOST_PEER = ("closed by peer", "reset by peer", "Broken pipe", "remote process exited")
 
 _group: Any = None
+_timeout = timedelta(0)  # of the group that training uses
 
 
 def count() -> int:
@@ -133,16 +134,16 @@ def joined(settings: Settings) -> Iterator[None]:
 
 
 def _connect(settings: Settings) -> None:
-    global _group
+    global _group, _timeout
     if _group:
         return
     on_gpus = settings.device != "cpu" and torch.cuda.is_available()
     if on_gpus:
         torch.cuda.set_device(place_on_this_node() % torch.cuda.device_count())
+    _timeout = timedelta(seconds=settings.set.get("ddp_timeout", 1800))
     if not dist.is_initialized():
-        timeout = timedelta(seconds=settings.set.get("ddp_timeout", 1800))
         try:
-            dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=timeout)
+            dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_timeout)
         except ValueError as error:
             raise InputError(
                 f"WORLD_SIZE is {count()}, but the processes cannot meet: {first_line(error)}",
@@ -150,6 +151,12 @@ def _connect(settings: Settings) -> None:
             ) from None
         atexit.register(_disconnect)
     _group = dist.new_group(backend="gloo", timeout=PATIENCE)
+
+
+def allow_for(seconds: float) -> None:
+    """Let training's collectives wait so much longer."""
+    assert dist.group.WORLD
+    dist.group.WORLD.set_timeout(_timeout + timedelta(seconds=seconds))
 
 
 def _disconnect() -> None:

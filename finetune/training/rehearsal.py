@@ -98,7 +98,7 @@ def _settle_compiling(stage: Stage, whole: Survey, steps_done: int, seconds: flo
     elif not session.compile and max(ranks.gather(seconds)) < WORTH_COMPILING.get(stage.device.type, np.inf):
         reason = probes.SHORT_RUN
     else:
-        reason = next(filter(None, ranks.gather(probes.attempt(compile))), None)
+        reason = next(filter(None, ranks.gather(probes.attempt(compile, may_not_fit=True))), None)
     session.declined["compiled_blocks"] = reason
     session.forward = replace(eager, compiled=not reason)
     return seconds if reason else faster

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import save_fsdp_model
@@ -21,7 +20,7 @@ from transformers import Trainer, TrainingArguments
 
 from finetune import allocator, terminal
 from finetune.errors import InputError
-from finetune.model import shards
+from finetune.model import hardware, shards
 from finetune.model.compile import blocks
 from finetune.model.forward import Model
 from finetune.model.load import is_quantised, skeleton
@@ -32,6 +31,7 @@ OPTIMIZERS = ("adamw_torch_fused", "adamw_torch")
 # A whole model that takes more of a device than this leaves too little for activations.
 MOST_FOR_A_WHOLE_MODEL = 0.75
 FIRST_BUDGET = 8192
+SLOWEST_DISK = 2 * 10**7  # bytes a second; the others wait in a collective while the first process writes or reads
 # The Trainer's names under FSDP. The first repeats the safetensors files.
 MODEL_COPY, OPTIMIZER = "pytorch_model_fsdp.bin", "optimizer.bin"
 USUAL_OPTIMIZER = "optimizer.pt"
@@ -69,12 +69,15 @@ def load(job: TrainingJob, device: torch.device, precision: str, on_the_host: Ca
     """Each process loads the whole model and keeps its share, so those on a node take turns if memory is short."""
     size = job.weights.total * job.method.base_dtype(precision).itemsize
     saving = size if job.method.adapter else 8 * job.weights.text  # the first process gathers AdamW's state
-    free = min(ranks.gather(psutil.virtual_memory().available))
+    free = min(ranks.gather(hardware.free_host_memory()))
     if (needed := max(size, saving)) > free:
         problem = f"loading and saving this model takes {terminal.size(needed)} of the host's memory"
         raise InputError(f"{problem}, and {terminal.size(free)} is free", "use a machine with more")
     mesh, at_once = init_device_mesh(device.type, (ranks.count(),)), max(1, free // (2 * size))
-    for turn in range(0, max(ranks.gather(ranks.on_this_node())), at_once):
+    turns = range(0, max(ranks.gather(ranks.on_this_node())), at_once)
+    terminal.say(f"Loading the model on the host{f', in {len(turns)} turns,' * (len(turns) > 1)} to shard it.")
+    ranks.allow_for(saving / SLOWEST_DISK)
+    for turn in turns:
         with ranks.together():
             if turn <= ranks.place_on_this_node() < turn + at_once:
                 shards.shard(model := on_the_host(), mesh)

@@ -15,7 +15,7 @@ from finetune.training import ranks
 from finetune.training.batches import Survey
 from finetune.training.stage import Stage
 
-# Micro-batches are timed until there are this many, or they have taken this share of the run's time.
+# Micro-batches are timed until there are this many, or one more would take them over this share of the run's time.
 MOST_TIMED, TIMED_SHARE = 12, 0.08
 
 
@@ -31,12 +31,13 @@ def _scaled(
     stage: Stage, action: Callable[..., Any], data: EncodedSet, groups: list[np.ndarray], positions: int
 ) -> float:
     """The seconds for so many positions, from some of these micro-batches. The median ignores a hiccup."""
-    rates, timed = [], 0
+    rates: list[float] = []
+    timed = 0
     for group in groups[:MOST_TIMED]:
         size = stage.session.layout.size(data, group).positions
-        rates.append(_timed(stage, action, [*map(data.part, group)]) / size)
-        if (timed := timed + size) >= TIMED_SHARE * positions:
+        if (timed := timed + size) > TIMED_SHARE * positions and rates:
             break
+        rates.append(_timed(stage, action, [*map(data.part, group)]) / size)
     return float(np.median(rates) * positions)
 
 
