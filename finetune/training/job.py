@@ -106,8 +106,8 @@ def first_budget(job: TrainingJob, device: str, precision: str) -> int:
         return job.settings.max_batch_tokens or job.settings.batch_size * int(lengths.max())
     prefix = int(job.shared * lengths.mean()) if job.shares_prefixes else 0
     budget = max(BATCH_TOKENS[device], PREFIXES_IN_A_BUDGET * prefix)
-    # A token then takes twice the memory, and so much more time that a micro-batch's overhead hardly counts.
-    return budget // 2 if (device, precision) == ("cpu", "fp32") else budget
+    # Full tuning in fp32 keeps the most for each token: half the budget saves a fifth of the memory, for 6% in speed.
+    return budget // 2 if (device, precision) == ("cpu", "fp32") and not job.method.adapter else budget
 
 
 def likely_layout(job: TrainingJob, chosen: dict[str, Any] | None) -> Dealt:
