@@ -126,10 +126,15 @@ def _per_query_head(kv_THD: Tensor, heads: int) -> Tensor:
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float) -> Tensor:
-    # Heads are repeated by hand: with `enable_gqa`, CUDA's memory-efficient kernel is never chosen.
-    q, k, v = (_per_query_head(each, q.shape[1]).transpose(0, 1).unsqueeze(0) for each in (q, k, v))
+    # With `enable_gqa`, CUDA's memory-efficient kernel is never chosen, and a CPU's backward pass has a thread for each
+    # key head only. So on a CPU each key head is a batch entry, which its query heads see without a copy.
+    entries, heads = k.shape[1] if q.is_cpu else 1, q.shape[1]
+    k, v = (each if q.is_cpu else _per_query_head(each, heads) for each in (k, v))
+    q, k, v = (
+        each.unflatten(1, (entries, -1)).permute(1, 2, 0, 3).expand(-1, heads // entries, -1, -1) for each in (q, k, v)
+    )
     output = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=mask is None, scale=scale)
-    return output.squeeze(0).transpose(0, 1)
+    return output.permute(2, 0, 1, 3).flatten(1, 2)
 
 
 def _varlen(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, window: int | None) -> Tensor:
