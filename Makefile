@@ -37,5 +37,5 @@ docs: .venv/installed
 .venv-oldest/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv-oldest
 	grep -viE '^(transformers|huggingface.hub|tokenizers)==' constraints.txt > .venv-oldest/constraints.txt
-	.venv-oldest/bin/python -m pip install --quiet -c .venv-oldest/constraints.txt -e . pytest transformers==$(OLDEST_TRANSFORMERS)
+	.venv-oldest/bin/python -m pip install --quiet -c .venv-oldest/constraints.txt -e . pytest hypothesis transformers==$(OLDEST_TRANSFORMERS)
 	touch $@
