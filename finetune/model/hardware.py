@@ -2,13 +2,15 @@
 
 import os
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
 from finetune import allocator, terminal
-from finetune.errors import InputError
+from finetune.errors import Failure, InputError
 from finetune.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -161,3 +163,13 @@ class PeakMemory:
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in phrases)
+
+
+@contextmanager
+def out_of_memory_as(failure: Callable[[], Failure]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise failure() from None

@@ -1,7 +1,7 @@
 """What a command was pointed at: a model, with all that is known of how it was trained."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -102,11 +102,5 @@ def find_target(options: TargetOptions) -> Target:
     return Target(origin, tokenizer, run, given, settings, device, precision)
 
 
-@contextmanager
-def explaining_memory(fix: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise Failure("the device ran out of memory", fix) from None
+def explaining_memory(fix: str) -> AbstractContextManager[None]:
+    return hardware.out_of_memory_as(lambda: Failure("the device ran out of memory", fix))

@@ -1,7 +1,7 @@
 """When memory runs out, the process leaves lighter settings for the next start."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,8 @@ def left_in(folder: Path) -> dict[str, Any]:
     return read_json(folder / FILE) if (folder / FILE).is_file() else {}
 
 
-@contextmanager
-def next_time(session: Session, when: Callable[[], str]) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise _out_of_memory(session, when()) from None
+def next_time(session: Session, when: Callable[[], str]) -> AbstractContextManager[None]:
+    return hardware.out_of_memory_as(lambda: _out_of_memory(session, when()))
 
 
 def _out_of_memory(session: Session, when: str) -> Failure:

@@ -1,7 +1,5 @@
 """Load the model, whole or in shards, and prove its shortcuts."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -41,7 +39,7 @@ def open_session(job: TrainingJob, exam: Exam, run: Run, device: torch.device, s
     with ranks.together():
         sharded, optim = _place(job, earlier, fixed_optim, precision, device, devices, capacity)
     checkpoint = Location(str(start.path(run.folder))) if start else None
-    with _shortage_explained(name):
+    with hardware.out_of_memory_as(lambda: _no_room(name)):
         probed, sequences = _load_and_probe(job, device, precision, checkpoint, sharded)
     before = {key: each["reason"] for key, each in run.record["shortcuts"].items()} if earlier else {}
     probed = probed.without([*ranks.gather(probed.declined), before])
@@ -89,17 +87,11 @@ def _place(
     return sharded, optim
 
 
-@contextmanager
-def _shortage_explained(device: str) -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if not hardware.is_out_of_memory(error):
-            raise
-        raise Failure(
-            f"memory ran out while the model was loaded and probed ({device})",
-            "free the memory that other programs hold, or use a larger device, more of them, or --method qlora",
-        ) from None
+def _no_room(device: str) -> Failure:
+    return Failure(
+        f"memory ran out while the model was loaded and probed ({device})",
+        "free the memory that other programs hold, or use a larger device, more of them, or --method qlora",
+    )
 
 
 def _load_and_probe(
